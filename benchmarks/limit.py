@@ -1,0 +1,73 @@
+"""The physical floor of a step on one core: the slower of its multiply-adds and one read of its float32 weights.
+
+It ignores activations, state traffic and the call itself. `python limit.py` prints it for each workload.
+"""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+import timeit
+from pathlib import Path
+
+import torch
+from torch import nn
+from workloads import WORKLOADS, WindowAttention, Workload
+
+REPEATS = 50
+
+
+@functools.cache
+def probes() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "limit.so")
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        subprocess.run(
+            ["cc", *flags, Path(__file__).with_name("limit.c"), "-o", library], check=True
+        )
+        return ctypes.CDLL(str(library))
+
+
+def multiply_adds(work: Workload, steps: int = 4) -> int:
+    """Multiply-adds per step, counted over an offline run."""
+    counts = []
+
+    def count(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        if isinstance(layer, (nn.Conv1d, nn.Conv3d, nn.Linear)):
+            counts.append(output.numel() * layer.weight[0].numel())
+        elif isinstance(layer, nn.ConvTranspose1d):
+            counts.append(inputs[0].numel() * layer.weight[0].numel())
+        elif isinstance(layer, nn.GRU):
+            counts.append(
+                inputs[0][..., 0].numel()
+                * sum(w.numel() for w in layer.parameters() if w.dim() == 2)
+            )
+        elif isinstance(layer, WindowAttention):
+            counts.append(2 * layer.window * output.numel())
+
+    model = work.model()
+    for layer in model.modules():
+        layer.register_forward_hook(count)
+    model(work.signal(steps * work.chunk))
+    return sum(counts) // steps
+
+
+def floor_seconds(work: Workload) -> float:
+    count = ctypes.c_long(REPEATS * multiply_adds(work))
+    weights = torch.ones(
+        sum(weight.numel() for weight in work.model().parameters())
+    )  # torch aligns to 64 bytes
+    read = (
+        ctypes.c_void_p(weights.data_ptr()),
+        ctypes.c_long(weights.numel()),
+        ctypes.c_long(REPEATS),
+    )
+    jobs = (lambda: probes().multiply_add(count), lambda: probes().read_all(*read))
+    return max(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs) / REPEATS
+
+
+if __name__ == "__main__":
+    for name, workload in WORKLOADS.items():
+        print(
+            f"{name:12} {multiply_adds(workload):12,} multiply-adds {1e6 * floor_seconds(workload):8.1f} us"
+        )

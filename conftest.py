@@ -1,0 +1,33 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+import tickwise
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TICKWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded(doctest_namespace):
+    torch.manual_seed(0)
+    doctest_namespace.update(tw=tickwise, torch=torch)
+
+
+@pytest.fixture(params=["native", "torch"])
+def backend(request):
+    return request.param

@@ -1,0 +1,26 @@
+"""Turns an offline neural network into a streaming one: the same outputs, from native code.
+
+The names below are the public interface. Everything in the subpackages is private.
+"""
+
+from tickwise.api import compile
+from tickwise.checking import check
+from tickwise.errors import BadInput, CaptureError, Error, NotStreamable, Unsupported
+from tickwise.runtime.pool import Pool
+from tickwise.runtime.program import Program
+from tickwise.runtime.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadInput",
+    "CaptureError",
+    "Error",
+    "NotStreamable",
+    "Pool",
+    "Program",
+    "Stream",
+    "Unsupported",
+    "check",
+    "compile",
+]

@@ -1,0 +1,1 @@
+"""Back ends: each runs a step graph."""

@@ -1,0 +1,224 @@
+"""Builds a step graph for each use, and calls the result."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.backends.c import compiler, target
+from tickwise.backends.c.emit import generate
+from tickwise.backends.c.layout import SLACK
+from tickwise.backends.c.memory import address, allocate
+from tickwise.backends.c.target import Batch
+from tickwise.backends.engine import KernelInfo, Shortcut, Use
+from tickwise.passes.memory import ALIGNMENT, aligned
+from tickwise.passes.streamify import StepGraph
+
+_WORTH_A_BUILD = 50_000_000  # multiply-adds in one call
+_HUGE_WEIGHTS = 256 << 10
+_SHORTCUT_BYTES = 1 << 20
+_SLAB_BYTES = 64 << 20
+_CALL_FIELDS = 9  # of `tw_call` in driver.h, which has only 8-byte members
+
+
+class Build:
+    """A loaded library and its packed weights."""
+
+    def __init__(
+        self, program: StepGraph, batch: Batch, limit: int | None, profile: bool = False
+    ) -> None:
+        found = compiler.find_compiler()
+        generated = generate(program, found.target, batch, limit, profile)
+        self.program, self.layout = program, generated.layout
+        self.kernels = [
+            KernelInfo(tuple(dict.fromkeys(node.source for node in call.nodes)), call.note)
+            for call in generated.calls
+        ]
+        self.history_bytes = generated.state_bytes
+        self.library = compiler.load(found, generated.source)
+        self.weights = allocate(self.layout.weight_bytes, _HUGE_WEIGHTS)
+        for buffer in self.layout.weights:
+            assert buffer.data is not None
+            start = self.layout.offsets[buffer]
+            packed = self.weights[start : start + buffer.nbytes].view(buffer.dtype)
+            packed.reshape(buffer.data.shape)[...] = buffer.data
+            buffer.data = None
+
+
+class NativeEngine:
+    def __init__(self, program: StepGraph, chunk_units: int | None, limit: int | None) -> None:
+        self._program, self._limit = program, limit
+        self._batch = target.for_stream(program, chunk_units)
+        self._builds: dict[Batch, Build] = {}
+        self._lock = threading.Lock()
+        self._main = self._build(self._batch)
+
+    def _build(self, batch: Batch) -> Build:
+        with self._lock:
+            if batch not in self._builds:
+                self._builds[batch] = Build(self._program, batch, self._limit)
+            return self._builds[batch]
+
+    @property
+    def state_bytes(self) -> int:
+        return self._main.layout.state_bytes
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]:
+        return self._main.kernels
+
+    def history_bytes(self, source: str) -> int:
+        return sum(size for node, size in self._main.history_bytes.items() if node.source == source)
+
+    def states(self, use: Use, units: int = 0) -> NativeStates:
+        program, batch = self._program, self._batch
+        if use == "pool":
+            batch = target.for_pool(program, batch)
+        elif use == "long input":
+            ticks, longer = units // program.timing.tick, target.for_long_input(program)
+            work = ticks * target.multiply_adds(program.step)
+            if (
+                longer.ticks >= 4 * batch.ticks < ticks
+                and batch.ticks < 24
+                and work > _WORTH_A_BUILD
+            ):
+                batch = longer
+        return NativeStates(self._build(batch))
+
+    def profiling_states(self) -> NativeStates:
+        return NativeStates(Build(self._program, self._batch, self._limit, profile=True))
+
+    def convert(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
+        if not isinstance(array, np.ndarray):
+            half = array.is_floating_point() and array.element_size() < 4
+            array = (array.float() if half else array).numpy(force=True)
+        return np.asarray(array, dtype)
+
+    def join(self, arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+        return np.concatenate(arrays, axis)
+
+
+class NativeStates:
+    """Slots in slabs that never move. A handle is the address of a slot."""
+
+    def __init__(self, build: Build) -> None:
+        self.build = build
+        # An odd number of cache lines, so that the same field of many streams spreads over the cache.
+        self._stride = (aligned(build.layout.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
+        self._slabs: list[np.ndarray] = []
+        self._free: list[int] = []
+
+    def acquire(self) -> int:
+        if not self._free:
+            held = sum(slab.nbytes for slab in self._slabs)
+            slab = allocate(max(1, min(held, _SLAB_BYTES) // self._stride) * self._stride)
+            self._slabs.append(slab)
+            self._free += reversed(range(address(slab), address(slab) + slab.nbytes, self._stride))
+        return self._free.pop()
+
+    def release(self, handle: int) -> None:
+        self._free.append(handle)
+
+    def received(self, handle: int) -> int:
+        return ctypes.c_int64.from_address(handle).value
+
+    def worker(self) -> NativeWorker:
+        return NativeWorker(self)
+
+
+class NativeWorker:
+    def __init__(self, states: NativeStates) -> None:
+        self._states, self._build = states, states.build
+        self._program = states.build.program
+        self._scratch = allocate(self._build.layout.scratch_bytes, _HUGE_WEIGHTS * 4)
+        self.profile = np.zeros(len(self._build.kernels) + 1, np.uint64)
+        self._shared = [
+            address(array) for array in (self._build.weights, self._scratch, self.profile)
+        ]
+        self._staging: list[np.ndarray] = []
+
+    def start(self, handle: int, fixed: Sequence[np.ndarray]) -> None:
+        fixed = [np.ascontiguousarray(x) for x in fixed]
+        pointers = (ctypes.c_void_p * len(fixed))(*map(address, fixed))
+        self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:2], handle)), pointers)
+
+    def _bind(
+        self,
+        handles: np.ndarray,
+        units: np.ndarray | None,
+        arrays: Sequence[np.ndarray],
+        frames: np.ndarray,
+    ) -> ctypes.Array[ctypes.c_uint64]:
+        """A `tw_call`, followed by its table of inputs and outputs."""
+        call = (ctypes.c_uint64 * (_CALL_FIELDS + len(arrays)))()
+        table = ctypes.addressof(call) + 8 * _CALL_FIELDS
+        outputs = table + 8 * (len(arrays) - frames.shape[1])
+        counts = 0 if units is None else address(units)
+        call[:] = [
+            *self._shared,
+            len(handles),
+            address(handles),
+            counts,
+            table,
+            outputs,
+            address(frames),
+            *map(address, arrays),
+        ]
+        return call
+
+    def _room(self, streams: int, units: int) -> list[int]:
+        """At least as many frames of each output as pushing `units` in all to some streams gives."""
+        program, tick = self._program, self._program.timing.tick
+        ticks = (units + streams * (tick - 1)) // tick
+        pairs = zip(program.step.outputs, program.output_delays, strict=True)
+        return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
+
+    def advance(
+        self, handles: np.ndarray, inputs: Sequence[np.ndarray], units: np.ndarray | None
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        program = self._program
+        if units is None:
+            tails = [program.tail(self._states.received(int(handle))) for handle in handles]
+            room = np.sum(tails, axis=0).tolist()
+        else:
+            room = self._room(len(handles), len(inputs[0]) // program.input_rates[0])
+        outputs = [
+            np.empty((n, *y.frame), y.dtype)
+            for n, y in zip(room, program.step.outputs, strict=True)
+        ]
+        frames = np.empty((len(handles), len(outputs)), np.int64)
+        arrays = [*map(np.ascontiguousarray, inputs), *outputs]
+        if self._build.library.tw_advance(self._bind(handles, units, arrays, frames)) < 0:
+            raise AssertionError("the runtime let a stream pass its limit")
+        return [
+            y[:count] for y, count in zip(outputs, frames.sum(axis=0).tolist(), strict=True)
+        ], frames
+
+    def shortcut(self, handle: int, units: int) -> Shortcut | None:
+        program = self._program
+        tensors = (program.inputs[0], program.step.outputs[0])
+        sizes = (units * program.input_rates[0], self._room(1, units)[0])
+        if (
+            max(n * x.nbytes // x.rows for n, x in zip(sizes, tensors, strict=True))
+            > _SHORTCUT_BYTES
+        ):
+            return None
+        if not self._staging or any(len(a) < n for a, n in zip(self._staging, sizes, strict=True)):
+            self._staging = [
+                np.empty((2 * n, *x.frame), x.dtype) for n, x in zip(sizes, tensors, strict=True)
+            ]
+        arguments = (
+            np.array([handle], np.uint64),
+            np.array([units], np.int64),
+            self._staging,
+            np.empty((1, 1), np.int64),
+        )
+        call = self._bind(*arguments)
+        run = functools.partial(self._build.library.tw_advance, ctypes.byref(call))
+        vars(run)["kept_alive"] = arguments
+        return Shortcut(self._staging[0][: sizes[0]], run, self._staging[1][: sizes[1]])

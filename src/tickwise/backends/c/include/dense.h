@@ -1,0 +1,65 @@
+/* The register tile of a matrix product: inputs are broadcast, outputs lie across the lanes.
+ * Every size is a constant at the call, so all inner loops unroll and `sum` stays in registers. */
+
+typedef struct {
+  size_t rows, vectors;
+  size_t chains; /* copies of each sum, where one tile is too small to hide an FMA's latency */
+  size_t fold;   /* neighbouring inputs that share a vector, where outputs alone cannot fill it */
+  size_t unroll; /* a multiple of `chains` */
+} tw_tile;
+
+/* `fold` floats, repeated across the lanes. */
+TW_INLINE tw_vec tw_repeat(const float *x, size_t fold) {
+  if (fold == 1) return tw_splat(*x);
+  if (fold == TW_LANES) return *(const tw_any_vec *)x;
+  tw_vec y;
+#if defined(TW_AVX) && TW_LANES > 4
+  if (fold == 2) __asm__("vbroadcastsd %1, %0" : "=v"(y) : "m"(*(const float(*)[2])x));
+#ifdef TW_AVX512
+  else if (fold == 4) __asm__("vbroadcastf32x4 %1, %0" : "=v"(y) : "m"(*(const float(*)[4])x));
+  else __asm__("vbroadcastf64x4 %1, %0" : "=v"(y) : "m"(*(const float(*)[8])x));
+#else
+  else __asm__("vbroadcastf128 %1, %0" : "=x"(y) : "m"(*(const float(*)[4])x));
+#endif
+#else
+#define TW_REPEATED(lane) x[lane % fold]
+  y = (tw_vec){TW_EACH_LANE(TW_REPEATED)};
+#endif
+  return y;
+}
+
+TW_INLINE void tw_tile_start(tw_tile t, tw_vec *sum, const tw_vec *bias) {
+  TW_UNROLL for (size_t i = 0; i < t.chains * t.rows * t.vectors; i++)
+    sum[i] = i < t.rows * t.vectors ? bias[i % t.vectors] : tw_splat(0.0f);
+}
+
+TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_t at,
+                            const tw_vec *weights) {
+  TW_UNROLL for (size_t r = 0; r < t.rows; r++) {
+    tw_vec input = tw_repeat(x[r] + at, t.fold);
+    TW_UNROLL for (size_t v = 0; v < t.vectors; v++) sum[r * t.vectors + v] += input * weights[v];
+  }
+}
+
+/* Adds `depth` inputs of each row, `stride` floats apart. Returns the weights that follow. */
+TW_INLINE const tw_vec *tw_tile_add(tw_tile t, tw_vec *sum, const float *const *x, size_t depth,
+                                    size_t stride, const tw_vec *weights) {
+  size_t steps = depth / t.fold, size = t.rows * t.vectors, k = 0;
+  stride *= t.fold;
+  _Pragma("GCC unroll 1") for (; k + t.unroll <= steps; k += t.unroll)
+    TW_UNROLL for (size_t u = 0; u < t.unroll; u++, weights += t.vectors)
+      tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
+  TW_UNROLL for (size_t u = 0; u < steps % t.unroll; u++, weights += t.vectors)
+    tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
+  return weights;
+}
+
+TW_INLINE tw_vec tw_tile_result(tw_tile t, const tw_vec *sum, size_t r, size_t v) {
+  tw_vec total = sum[r * t.vectors + v];
+  TW_UNROLL for (size_t c = 1; c < t.chains; c++) total += sum[(c * t.rows + r) * t.vectors + v];
+  return tw_fold_add(total, t.fold);
+}
+
+TW_INLINE void tw_prefetch(const void *from, size_t bytes) {
+  TW_UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
+}

@@ -1,0 +1,178 @@
+/* Turns chunks of any length, for any number of streams, into batches of whole ticks.
+ *
+ * Input is counted in units: TW_TICK of them make a tick, and TW_LEAD empty ones come first.
+ * The generated code before this file defines the model's tables and its two functions. */
+
+typedef struct {
+  const char *weights;
+  char *scratch;
+  uint64_t *profile;
+  int64_t streams;
+  char *const *states;
+  const int64_t *units;      /* per stream; NULL ends the streams instead */
+  const char *const *inputs; /* per input: the chunk of each stream, one after another */
+  char *const *outputs;      /* per output: likewise */
+  int64_t *frames;           /* result, per stream and output */
+} tw_call;
+
+typedef struct {
+  char *state;
+  int64_t input_at, units, stop_tick;
+  int64_t output_at[TW_OUTPUTS]; /* where frame 0 would lie in the caller's buffer */
+  int64_t output_stop[TW_OUTPUTS];
+} tw_job;
+
+/* Denormals appear as state decays in silence, and would slow every operation on them. */
+TW_INLINE uint64_t tw_set_float_mode(int restore, uint64_t saved) {
+#if defined(__SSE__)
+  uint32_t before, wanted = restore ? (uint32_t)saved : 0x9fc0;
+  __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(before) : "m"(wanted) : "memory");
+  return before;
+#elif defined(__aarch64__)
+  uint64_t before, wanted = restore ? saved : 1 << 24;
+  __asm__ volatile("mrs %0, fpcr; msr fpcr, %1" : "=&r"(before) : "r"(wanted) : "memory");
+  return before;
+#else
+  return restore ? 0 : saved;
+#endif
+}
+
+TW_INLINE tw_clock *tw_clock_of(const tw_job *job) { return (tw_clock *)job->state; }
+
+TW_INLINE int64_t tw_ticks_after(int64_t units) {
+  return units ? (units + TW_LEAD) / TW_TICK : TW_FIRST_TICK;
+}
+
+/* Plans one stream's share of a call. `filled` counts the frames of each output so far. */
+TW_INLINE tw_job tw_plan(const tw_call *call, int64_t stream, int64_t input_at, int64_t *filled) {
+  tw_job job = {call->states[stream], input_at, call->units ? call->units[stream] : 0, 0, {0}, {0}};
+  tw_clock *clock = tw_clock_of(&job);
+  int ends = !call->units && clock->received;
+  job.stop_tick = tw_ticks_after(clock->received + job.units);
+  if (ends) clock->end = clock->received;
+  TW_UNROLL for (int o = 0; o < TW_OUTPUTS; o++) {
+    int64_t per_tick = tw_outputs[o].per_tick, delay = tw_outputs[o].delay;
+    int64_t first = tw_most(0, clock->tick * per_tick - delay);
+    int64_t stop = ends ? tw_output_length(o, clock->end) : job.stop_tick * per_tick - delay;
+    job.output_stop[o] = stop = tw_most(first, stop);
+    if (ends && stop > first)
+      job.stop_tick = tw_most(job.stop_tick, tw_floor_divide_int(stop + delay - 1, per_tick) + 1);
+    job.output_at[o] = filled[o] - first;
+    filled[o] += call->frames[stream * TW_OUTPUTS + o] = stop - first;
+  }
+  return job;
+}
+
+/* Copies the input of `ticks` ticks into the scratch items from `item` on. */
+TW_INLINE void tw_feed(const tw_call *call, const tw_job *job, int64_t tick, int64_t ticks,
+                       int64_t item) {
+  const tw_clock *clock = tw_clock_of(job);
+  int64_t first = tick * TW_TICK - TW_LEAD, stop = first + ticks * TW_TICK;
+  int64_t held_first = tw_most(first, 0), held_stop = tw_least(stop, clock->received);
+  int64_t new_first = tw_most(first, clock->received);
+  int64_t new_stop = tw_least(stop, clock->received + job->units);
+  TW_UNROLL for (int i = 0; i < TW_INPUTS; i++) {
+    int64_t unit = tw_inputs[i].unit_bytes;
+    char *to = call->scratch + tw_inputs[i].scratch + item * TW_TICK * unit;
+    /* NaN, so that any use of a slot outside the signal shows. */
+    if (first < 0 || new_stop < stop) memset(to, 0xff, (size_t)((stop - first) * unit));
+    if (TW_TICK > 1 && held_first < held_stop)
+      memcpy(to + (held_first - first) * unit,
+             job->state + tw_inputs[i].queue + (held_first + TW_LEAD) % TW_TICK * unit,
+             (size_t)((held_stop - held_first) * unit));
+    if (new_first < new_stop)
+      memcpy(to + (new_first - first) * unit,
+             call->inputs[i] + (job->input_at + new_first - clock->received) * unit,
+             (size_t)((new_stop - new_first) * unit));
+  }
+  for (int64_t t = 0; t < ticks; t++) tw_tell_time(call->scratch, item + t, tick + t, clock->end);
+}
+
+/* Copies the frames that exist from the scratch items to the caller. */
+TW_INLINE void tw_drain(const tw_call *call, const tw_job *job, int64_t tick, int64_t ticks,
+                        int64_t item) {
+  TW_UNROLL for (int o = 0; o < TW_OUTPUTS; o++) {
+    int64_t per_tick = tw_outputs[o].per_tick, bytes = tw_outputs[o].frame_bytes;
+    int64_t start = tick * per_tick - tw_outputs[o].delay, first = tw_most(start, 0);
+    int64_t stop = tw_least(start + ticks * per_tick, job->output_stop[o]);
+    if (first < stop)
+      memcpy(call->outputs[o] + (job->output_at[o] + first) * bytes,
+             call->scratch + tw_outputs[o].scratch + (item * per_tick + first - start) * bytes,
+             (size_t)((stop - first) * bytes));
+  }
+}
+
+/* Queues the units that do not fill a tick yet. */
+TW_INLINE void tw_finish(const tw_call *call, const tw_job *job) {
+  tw_clock *clock = tw_clock_of(job);
+  int64_t first = tw_most(clock->received, clock->tick * TW_TICK - TW_LEAD);
+  int64_t count = clock->received + job->units - first;
+  for (int i = 0; i < TW_INPUTS && TW_TICK > 1 && count > 0; i++) {
+    int64_t unit = tw_inputs[i].unit_bytes;
+    memcpy(job->state + tw_inputs[i].queue + (first + TW_LEAD) % TW_TICK * unit,
+           call->inputs[i] + (job->input_at + first - clock->received) * unit,
+           (size_t)(count * unit));
+  }
+  clock->received += job->units;
+}
+
+/* Runs the same number of ticks for each job, and drops those that are then done. */
+TW_INLINE int64_t tw_run_batch(const tw_call *call, tw_job *jobs, int64_t count) {
+  char *states[TW_STREAMS > 1 ? TW_ITEMS : 1];
+  int64_t ticks = tw_least(TW_TICKS, TW_ITEMS / count), left = 0;
+  int at_edge = !call->units;
+  for (int64_t s = 0; s < count; s++) {
+    ticks = tw_least(ticks, jobs[s].stop_tick - tw_clock_of(&jobs[s])->tick);
+    at_edge |= tw_clock_of(&jobs[s])->tick < TW_STEADY_TICK;
+  }
+  int64_t run = TW_STREAMS > 1 ? 1 : ticks; /* ticks that lie side by side in the scratch */
+  for (int64_t t = 0; t < ticks; t += run)
+    for (int64_t s = 0; s < count; s++) {
+      states[t * count + s] = jobs[s].state;
+      tw_feed(call, &jobs[s], tw_clock_of(&jobs[s])->tick + t, run, t * count + s);
+    }
+  tw_step(call->weights, call->scratch, states, (size_t)count, (size_t)ticks, at_edge, call->profile);
+  for (int64_t s = 0; s < count; s++) {
+    tw_clock *clock = tw_clock_of(&jobs[s]);
+    for (int64_t t = 0; t < ticks; t += run)
+      tw_drain(call, &jobs[s], clock->tick + t, run, t * count + s);
+    clock->tick += ticks;
+    if (clock->tick < jobs[s].stop_tick) jobs[left++] = jobs[s];
+    else tw_finish(call, &jobs[s]);
+  }
+  return left;
+}
+
+/* Pushes or ends every stream of the call. Returns the first stream's frames of the first
+ * output, or -1, with nothing changed, if a stream would grow past TW_LIMIT. */
+int64_t tw_advance(const tw_call *call) {
+  for (int64_t s = 0; s < call->streams && call->units && TW_LIMIT < TW_NO_END; s++)
+    if (((const tw_clock *)call->states[s])->received + call->units[s] > TW_LIMIT) return -1;
+  uint64_t mode = tw_set_float_mode(0, 0);
+  tw_job jobs[TW_STREAMS];
+  int64_t next = 0, count = 0, input_at = 0, filled[TW_OUTPUTS] = {0};
+  do {
+    int64_t items = 0;
+    for (int64_t s = 0; s < count; s++)
+      items += tw_least(TW_TICKS, jobs[s].stop_tick - tw_clock_of(&jobs[s])->tick);
+    while (next < call->streams && count < TW_STREAMS && (items < TW_ITEMS || TW_RECURRENT)) {
+      tw_job *job = &jobs[count];
+      *job = tw_plan(call, next++, input_at, filled);
+      input_at += job->units;
+      int64_t pending = job->stop_tick - tw_clock_of(job)->tick;
+      if (pending > 0) items += tw_least(TW_TICKS, pending), count++;
+      else tw_finish(call, job);
+    }
+    if (count) count = tw_run_batch(call, jobs, TW_STREAMS > 1 ? count : 1);
+  } while (count || next < call->streams);
+  tw_set_float_mode(1, mode);
+  return call->streams ? call->frames[0] : 0;
+}
+
+/* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */
+void tw_start(const char *weights, char *scratch, char *state, const char *const *fixed) {
+  uint64_t mode = tw_set_float_mode(0, 0);
+  *(tw_clock *)state = (tw_clock){0, TW_FIRST_TICK, TW_NO_END};
+  tw_setup(weights, scratch, &state, fixed);
+  tw_set_float_mode(1, mode);
+}

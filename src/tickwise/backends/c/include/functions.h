@@ -1,0 +1,134 @@
+/* Elementary functions on vectors, within a few float32 roundings, NaN and infinity included.
+ * The coefficients are least-error fits on the stated ranges. */
+
+#define TW_ROUNDER 12582912.0f /* adding 1.5 * 2^23 rounds to an integer, left in the low bits */
+
+TW_INLINE tw_vec tw_clamp(tw_vec x, float low, float high) {
+  return tw_at_most(tw_at_least(x, tw_splat(low)), tw_splat(high));
+}
+
+TW_INLINE tw_vec tw_round(tw_vec x) {
+  tw_vec size = tw_abs(x), whole = size + 8388608.0f - 8388608.0f;
+  return tw_select(size < 8388608.0f, (tw_vec)((tw_mask)whole | ((tw_mask)x & INT32_MIN)), x);
+}
+
+TW_INLINE tw_vec tw_floor(tw_vec x) {
+  tw_vec nearest = tw_round(x);
+  return tw_select(nearest > x, nearest - 1.0f, nearest);
+}
+
+/* 2^n, for n from -126 to 127. */
+TW_INLINE tw_vec tw_power_of_two(tw_mask n) { return (tw_vec)(((n + 127) & 255) << 23); }
+
+/* x * 2^n, for a whole n of at most 250 either way. */
+TW_INLINE tw_vec tw_scale(tw_vec x, tw_vec n) {
+#ifdef TW_AVX512
+  __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
+  return x;
+#else
+  tw_mask whole = (tw_mask)(n + TW_ROUNDER) - (tw_mask)tw_splat(TW_ROUNDER);
+  return x * tw_power_of_two(whole >> 1) * tw_power_of_two(whole - (whole >> 1));
+#endif
+}
+
+/* Splits exp(x) into 2^n * (1 + result). */
+TW_INLINE tw_vec tw_exp_parts(tw_vec x, tw_vec *n) {
+  *n = x * 1.44269504f + TW_ROUNDER - TW_ROUNDER;
+  tw_vec r = x - *n * 0.693359375f + *n * 2.12194440e-4f; /* |r| <= ln(2) / 2 */
+  tw_vec p = r * 1.393395142e-3f + 8.363180223e-3f;
+  p = (p * r + 4.166646220e-2f) * r + 1.666657698e-1f;
+  return (p * r + 0.5f) * (r * r) + r;
+}
+
+TW_INLINE tw_vec tw_exp(tw_vec x) {
+  tw_vec n, rest = tw_exp_parts(tw_clamp(x, -105.0f, 89.0f), &n);
+  return tw_scale(rest + 1.0f, n);
+}
+
+TW_INLINE tw_vec tw_expm1(tw_vec x) {
+  tw_vec n, rest = tw_exp_parts(tw_clamp(x, -20.0f, 89.0f), &n);
+  tw_vec half = tw_scale(tw_splat(0.5f), n); /* 2^n itself overflows too early */
+  return (half * rest + (half - 0.5f)) * 2.0f;
+}
+
+TW_INLINE tw_vec tw_sigmoid(tw_vec x) { return 1.0f / (1.0f + tw_exp(-x)); }
+
+TW_INLINE tw_vec tw_tanh(tw_vec x) {
+  x = tw_clamp(x, -9.5f, 9.5f); /* fitted up to 9, and just above 1 from there */
+  tw_vec s = x * x;
+  tw_vec p = ((s * 1.335468102e-8f + 2.060909780e-5f) * s + 3.495589122e-3f) * s + 1.338102649e-1f;
+  tw_vec q = ((s * 7.776566716e-7f + 3.285636409e-4f) * s + 2.587698603e-2f) * s + 4.671434208e-1f;
+  return tw_clamp(x * (p * s + 1.0f) / (q * s + 1.0f), -1.0f, 1.0f);
+}
+
+TW_INLINE tw_vec tw_erf(tw_vec x) {
+  x = tw_clamp(x, -4.25f, 4.25f); /* fitted up to 4, and just above 1 from there */
+  tw_vec s = x * x;
+  tw_vec p = ((s * 1.986782447e-6f + 2.845668278e-4f) * s + 3.883369495e-3f) * s + 5.310182325e-2f;
+  tw_vec q = ((s * 3.742022511e-5f + 1.185578036e-3f) * s + 1.520730102e-2f) * s + 1.153502311e-1f;
+  p = (p * s + 1.935456094e-1f) * s + 1.128379139f;
+  q = (q * s + 5.048578858e-1f) * s + 1.0f;
+  return tw_clamp(x * p / q, -1.0f, 1.0f);
+}
+
+TW_INLINE tw_vec tw_log(tw_vec x) {
+  /* x = 2^n * m, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh((m - 1) / (m + 1)). */
+  tw_mask bits = (tw_mask)tw_abs(x), n = (bits - 0x3f3504f3) >> 23;
+  tw_vec m = (tw_vec)(bits - n * (1 << 23)), z = (m - 1.0f) / (m + 1.0f), s = z * z;
+  tw_vec series = (((s * (2.0f / 9) + 2.0f / 7) * s + 2.0f / 5) * s + 2.0f / 3) * s + 2.0f;
+  tw_vec y = __builtin_convertvector(n, tw_vec) * 0.693147181f + z * series;
+  y = tw_select(x < INFINITY, y, x);
+  return tw_select(x == 0.0f, tw_splat(-INFINITY), tw_select(x < 0.0f, tw_splat(NAN), y));
+}
+
+TW_INLINE tw_vec tw_log1p(tw_vec x) {
+  tw_vec sum = x + 1.0f, lost = (x - (sum - 1.0f)) / sum; /* what rounding took from the sum */
+  return tw_log(sum) + tw_select(lost == lost, lost, tw_splat(0.0f));
+}
+
+TW_HELPER tw_vec tw_far_sine(tw_vec x, int cosine) {
+  for (int lane = 0; lane < TW_LANES; lane++) x[lane] = cosine ? cosf(x[lane]) : sinf(x[lane]);
+  return x;
+}
+
+TW_INLINE tw_vec tw_sine(tw_vec x, int cosine) {
+  /* Beyond this, the three parts of pi no longer multiply exactly. */
+  if (tw_fold_add(tw_select(tw_abs(x) > 6000.0f, tw_splat(1.0f), tw_splat(0.0f)), TW_LANES)[0] > 0)
+    return tw_far_sine(x, cosine);
+  tw_vec rounded = x * 0.318309886f + (cosine ? 0.5f : 0.0f) + TW_ROUNDER;
+  tw_vec n = rounded - TW_ROUNDER - (cosine ? 0.5f : 0.0f);
+  tw_vec r = x - n * 3.140625f - n * 9.675025940e-4f - n * 1.509958025e-7f, s = r * r;
+  tw_vec p = ((s * -2.407253495e-8f + 2.753617424e-6f) * s - 1.984108374e-4f) * s + 8.333332767e-3f;
+  tw_vec y = (p * s - 1.666666666e-1f) * s * r + r;
+  return tw_select(((tw_mask)rounded & 1) != 0, -y, y);
+}
+
+TW_INLINE tw_vec tw_sin(tw_vec x) { return tw_sine(x, 0); }
+TW_INLINE tw_vec tw_cos(tw_vec x) { return tw_sine(x, 1); }
+
+/* Division on scalars. Integers never trap: the slots around a signal hold garbage. */
+TW_INLINE int64_t tw_fmod_int(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+TW_INLINE int64_t tw_remainder_int(int64_t a, int64_t b) {
+  int64_t rest = tw_fmod_int(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+TW_INLINE int64_t tw_floor_divide_int(int64_t a, int64_t b) {
+  if (b == 0 || b == -1) return a * b;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+TW_INLINE double tw_remainder_real(double a, double b) {
+  double rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+TW_INLINE double tw_floor_divide_real(double a, double b) {
+  return b == 0 ? a / b : rint((a - tw_remainder_real(a, b)) / b);
+}
+
+#define TW_BY_TYPE(a, real, integer) _Generic(a, float: real, double: real, default: integer)
+#define tw_fmod(a, b) TW_BY_TYPE(a, fmod, tw_fmod_int)(a, b)
+#define tw_remainder(a, b) TW_BY_TYPE(a, tw_remainder_real, tw_remainder_int)(a, b)
+#define tw_floor_divide(a, b) TW_BY_TYPE(a, tw_floor_divide_real, tw_floor_divide_int)(a, b)

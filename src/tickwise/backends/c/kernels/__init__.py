@@ -1,0 +1,1 @@
+"""One file per loop shape. Each fills a `Kernel` from the places of its operands."""

@@ -1,0 +1,178 @@
+"""Products with constant weights: convolutions and linear layers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tickwise.backends.c.kernels.pointwise import Tail
+from tickwise.backends.c.places import Buffer, Place, Space
+from tickwise.backends.c.target import Target
+from tickwise.backends.c.writer import Index, Kernel
+from tickwise.ir import FLOAT, Node
+
+_SUMS_IN_FLIGHT = 8  # two FMA units with a latency of four cycles
+_MOST_ROWS = 8  # each needs a general register for its address
+_MOST_VECTORS = 8
+_UNROLLED_FMAS = 128
+_L1_BYTES = 24 << 10  # the share of the first-level cache that weights may count on
+_L2_BYTES_PER_CYCLE = 32
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+
+
+def _chains(rows: int, vectors: int, steps: int) -> int:
+    return max(1, min(_SUMS_IN_FLIGHT // (rows * vectors), steps // 4))
+
+
+def _cycles(target: Target, rows: int, vectors: int, weights_in_l1: bool) -> float:
+    """One input of every row of a tile: the slowest of FMAs, loads, latency and the cache."""
+    fetch = 0 if weights_in_l1 else vectors * target.lanes * 4 / _L2_BYTES_PER_CYCLE
+    latency = 4 / _chains(rows, vectors, 1 << 10)
+    busiest = max(rows * vectors / 2, (rows + vectors) / 2, latency, fetch)
+    return busiest + 0.1 * (rows + vectors) + 0.2 * fetch + 0.3
+
+
+def choose_tile(target: Target, rows: int, exact: bool, vectors: int, steps: int) -> Tile:
+    """The cheapest tile for `rows` by `vectors`. Unless `exact`, spare rows go one by one."""
+
+    def cost(tile: Tile) -> float:
+        total = 0.0
+        for width, panels in ((tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)):
+            if not width:
+                continue
+            in_l1 = rows > tile.rows and steps * width * target.lanes * 4 <= _L1_BYTES
+            full, spare = divmod(rows, tile.rows)
+            total += panels * full * _cycles(target, tile.rows, width, in_l1)
+            if spare:
+                height = spare if exact else 1
+                total += panels * spare / height * _cycles(target, height, width, in_l1)
+        return total
+
+    candidates = [
+        Tile(height, width)
+        for height in range(min(rows, _MOST_ROWS), 0, -1)
+        for width in range(min(vectors, _MOST_VECTORS), 0, -1)
+        # Beside the sums: one broadcast input, and the weights if several rows use them.
+        if height * width + 1 + (width if height > 1 else 0) <= target.registers
+    ]
+    return min(candidates, key=cost)
+
+
+def _pack(weight: np.ndarray, bias: np.ndarray, lanes: int, fold: int, panel: int) -> np.ndarray:
+    """`weight[groups, outputs, depth]` in reading order: per panel its bias, then each input."""
+    groups, outputs, depth = weight.shape
+    parts = []
+    for start in range(0, outputs, panel):
+        width = min(panel, outputs - start)
+        padded = -(-width * fold // lanes) * lanes // fold
+        block = np.zeros((groups, 1 + depth // fold, padded, fold), FLOAT)
+        block[:, 0, :width, 0] = bias[:, start : start + width]
+        folded = weight[:, start : start + width].reshape(groups, width, -1, fold)
+        block[:, 1:, :width] = folded.swapaxes(1, 2)
+        parts.append(block.reshape(groups, -1))
+    return np.concatenate(parts, axis=1)
+
+
+def _depth_axes(node: Node, x: Place) -> range:
+    return range(len(x.shape) - len(node.inputs[1].frame) + 1, len(x.shape))
+
+
+def _contiguous_depth(k: Kernel, node: Node, x: Place) -> list[int]:
+    """The innermost contracted axes, which the tile walks without computing addresses."""
+    runs = k.runs([x], _depth_axes(node, x))
+    if not runs or x.wraps(runs[-1][-1]):
+        return []
+    return runs[-1] if node.attrs["groups"] == 1 else [len(x.shape) - 1]
+
+
+def wants_copy(k: Kernel, node: Node, x: Place) -> bool:
+    """Whether gathering the taps first is cheaper than an address for nearly every input."""
+    depth = math.prod(x.shape[axis] for axis in _contiguous_depth(k, node, x))
+    return (
+        depth < 4
+        and node.attrs["groups"] == 1
+        and node.inputs[1].frame_size > depth * node.inputs[1].frame[0]
+    )
+
+
+def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
+    _, weight, bias = node.inputs
+    assert weight.value is not None and bias.value is not None
+    groups, lanes = node.attrs["groups"], k.target.lanes
+    outputs, channel = weight.frame[0] // groups, len(x.shape) - 1
+    inner = _contiguous_depth(k, node, x)
+    tap_axes = [axis for axis in _depth_axes(node, x) if axis not in inner]
+    depth = math.prod(x.shape[axis] for axis in inner) // groups
+    stride = x.strides[inner[-1]] if inner else 1
+    taps = math.prod(x.shape[axis] for axis in tap_axes)
+    row_axes = range(_depth_axes(node, x)[0])
+
+    fold = 1
+    while stride == 1 and outputs * fold * 2 <= lanes and depth % (fold * 2) == 0:
+        if taps * depth // (fold * 2) < 4:  # the FMAs saved no longer pay for adding lanes up
+            break
+        fold *= 2
+    steps = taps * depth // fold
+    rows = math.prod(x.shape[axis] for axis in row_axes)
+    tile = choose_tile(k.target, rows, k.items == 1, -(-outputs * fold // lanes), steps)
+    panel = tile.vectors * lanes
+    packed = _pack(
+        weight.value.reshape(groups, outputs, -1),
+        bias.value.reshape(groups, -1),
+        lanes,
+        fold,
+        panel,
+    )
+    weights = k.pointer(Buffer(Space.WEIGHTS, FLOAT, packed.size, packed))
+    total_rows = k.count(x.shape, row_axes)
+    k.note = f"dense {tile.rows}x{tile.vectors}" + f" folded by {fold}" * (fold > 1)
+
+    def source(row: str) -> str:
+        index: Index = [(row, row_axes), ("tap", tap_axes)]
+        return k.address(x, [*index, (f"group * {depth}", [channel])] if groups > 1 else index)
+
+    def compute(height: int, width: int) -> None:
+        vectors = -(-width * fold // lanes)
+        chains = _chains(height, vectors, depth // fold)
+        unroll = max(1, min(depth // fold, _UNROLLED_FMAS // (height * vectors)) // chains) * chains
+        if depth // fold > unroll:
+            unroll = max(chains, min(unroll, 2 if height > 1 else 4) // chains * chains)
+        k.line(f"const tw_tile tile = {{{height}, {vectors}, {chains}, {fold}, {unroll}}};")
+        skipped = f" + group * {packed.shape[1]}" * (groups > 1)
+        k.line(f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {steps + 1});")
+        k.line(f"tw_vec sum[{chains * height * vectors}];")
+        k.line("tw_tile_start(tile, sum, w);")
+        k.line(f"w += {vectors};")
+        with k.block(f'_Pragma("GCC unroll 1") for (size_t tap = 0; tap < {taps}; tap++)'):
+            k.line(f"const float *x[{height}];")
+            with k.loop("r", height, unroll=True):
+                k.line(f"x[r] = {source('row + r')};")
+            if x.buffer.space is Space.RING and k.batch.pooled and height > 1:
+                # Each stream's history is far from the last one's, and seldom in the cache.
+                with (
+                    k.block(f"if (row + {2 * height} <= {total_rows})"),
+                    k.loop("r", height, unroll=True),
+                ):
+                    k.line(f"tw_prefetch({source(f'row + {height} + r')}, {min(depth * 4, 512)});")
+            k.line(f"w = tw_tile_add(tile, sum, x, {depth}, {stride}, w);")
+        with k.loop("r", height, unroll=True), k.loop("v", vectors, unroll=True):
+            column = f"group * {outputs} + " * (groups > 1) + f"column + v * {lanes}"
+            index = [("row + r", row_axes), (column, [len(row_axes)])]
+            count = f"tw_lanes_in({width}, v)"
+            tail.on_lanes(k, index, len(row_axes), count, "tw_tile_result(tile, sum, r, v)")
+
+    def over_rows(body: Callable[[int], None]) -> None:
+        k.tiled("row", total_rows, tile.rows, body, unit=rows // k.items)
+
+    # The outer loop walks whichever is larger, so that the other stays in the cache.
+    with k.loop("group", groups):
+        if packed.nbytes > max(_L1_BYTES, rows * depth * 4):
+            k.tiled("column", outputs, panel, lambda w: over_rows(lambda h: compute(h, w)))
+        else:
+            over_rows(lambda h: k.tiled("column", outputs, panel, lambda w: compute(h, w)))

@@ -1,0 +1,61 @@
+"""Byte offsets for every buffer: in the scratch arena, the weights, and a stream's state."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tickwise.backends.c.lowering import Function
+from tickwise.backends.c.places import Buffer, Space
+from tickwise.backends.c.steps import buffers_of
+from tickwise.passes.memory import ALIGNMENT, Lifetime, aligned, plan
+
+SLACK = 64  # a vector load may run this far past the last element
+_CLOCK_BYTES = 24
+
+
+@dataclass(frozen=True)
+class Layout:
+    offsets: dict[Buffer, int]
+    scratch_bytes: int
+    weight_bytes: int
+    state_bytes: int
+
+    @property
+    def weights(self) -> list[Buffer]:
+        return [buffer for buffer in self.offsets if buffer.space is Space.WEIGHTS]
+
+
+def _lifetimes(function: Function) -> dict[Buffer, Lifetime]:
+    uses = [function.inputs, *map(buffers_of, function.steps), function.outputs]
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for moment, buffers in enumerate(uses):
+        for buffer in (buffer for buffer in buffers if buffer.space is Space.SCRATCH):
+            first.setdefault(buffer, moment)
+            last[buffer] = moment
+    return {buffer: Lifetime(buffer.nbytes, first[buffer], last[buffer]) for buffer in first}
+
+
+def _in_a_row(buffers: Iterable[Buffer], offsets: dict[Buffer, int], start: int = 0) -> int:
+    for buffer in buffers:
+        if buffer not in offsets:
+            start = aligned(start) if buffer.nbytes >= ALIGNMENT else -(-start // 8) * 8
+            offsets[buffer] = start
+            start += buffer.nbytes
+    return start
+
+
+def lay_out(functions: Sequence[Function], state: Sequence[Buffer]) -> Layout:
+    offsets: dict[Buffer, int] = {}
+    scratch_bytes = 0
+    for function in functions:
+        placed, size = plan(_lifetimes(function))
+        offsets.update(placed)
+        scratch_bytes = max(scratch_bytes, size)
+    # In the order of use, so that the hardware prefetcher runs ahead from layer to layer.
+    used = [buffer for f in functions for step in f.steps for buffer in buffers_of(step)]
+    weight_bytes = _in_a_row(
+        (b for b in used if b.space is Space.WEIGHTS and b.nbytes >= ALIGNMENT), offsets
+    )
+    weight_bytes = _in_a_row((b for b in used if b.space is Space.WEIGHTS), offsets, weight_bytes)
+    state_bytes = _in_a_row(sorted(state, key=lambda buffer: buffer.nbytes), offsets, _CLOCK_BYTES)
+    return Layout(offsets, scratch_bytes + SLACK, weight_bytes + SLACK, state_bytes)

@@ -1,0 +1,130 @@
+"""Where a tensor's elements are: a buffer, and strides into it."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tickwise.ir import Window
+
+
+class Space(enum.Enum):
+    SCRATCH = "scratch"  # one copy for each item of a batch
+    WEIGHTS = "weights"
+    STATE = "state"  # one copy for each stream
+    RING = "ring"  # likewise, and indices wrap around
+
+
+@dataclass(eq=False)
+class Buffer:
+    space: Space
+    dtype: np.dtype[Any]
+    elements: int
+    data: np.ndarray | None = None  # of weights
+    frame: int = 0  # a ring's elements per frame
+    cursor: Buffer | None = None  # the scratch in which a step finds a ring's head
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Place:
+    """Axis 0 counts the items of a batch, axis 1 the frames of a tick. Strides count elements."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+    shift: str = ""  # a further offset, known at run time
+    literal: Any = None  # the value of a constant that has only one
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Sequence[int]) -> Place:
+        strides = [*itertools.accumulate(shape[:0:-1], lambda a, b: a * b, initial=1)][::-1]
+        if buffer.space in (Space.WEIGHTS, Space.STATE):
+            strides[0] = 0
+        return cls(buffer, tuple(shape), tuple(strides))
+
+    def wraps(self, axis: int) -> bool:
+        """Whether a step along this axis goes to another frame of a ring."""
+        stride = self.strides[axis] if self.shape[axis] > 1 else 0
+        return self.buffer.space is Space.RING and stride != 0 and stride % self.buffer.frame == 0
+
+    def merges(self, outer: int, inner: int) -> bool:
+        """Whether two axes can be walked as one."""
+        contiguous = self.strides[outer] == self.strides[inner] * self.shape[inner]
+        return contiguous and self.wraps(outer) == self.wraps(inner)
+
+    def is_lanes(self, axis: int) -> bool:
+        """Whether one instruction loads a vector along this axis."""
+        return self.shape[axis] == 1 or (self.strides[axis] <= 1 and not self.wraps(axis))
+
+    def picked(self, axes: Sequence[int | None]) -> Place:
+        """These axes in this order; None adds one of size 1."""
+        return replace(
+            self,
+            shape=tuple(1 if axis is None else self.shape[axis] for axis in axes),
+            strides=tuple(0 if axis is None else self.strides[axis] for axis in axes),
+        )
+
+    def broadcast(self, shape: Sequence[int]) -> Place:
+        pairs = zip(self.shape, shape, self.strides, strict=True)
+        strides = tuple(stride if own == size else 0 for own, size, stride in pairs)
+        return replace(self, shape=tuple(shape), strides=strides)
+
+    def narrowed(self, axis: int, start: int, size: int) -> Place:
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def windows(self, axis: int, window: Window, count: int) -> Place:
+        step = self.strides[axis]
+        return replace(
+            self,
+            shape=(*self.shape[:axis], count, window.size, *self.shape[axis + 1 :]),
+            strides=(
+                *self.strides[:axis],
+                step * window.stride,
+                step * window.dilation,
+                *self.strides[axis + 1 :],
+            ),
+            offset=self.offset + window.start * step,
+        )
+
+    def reshaped(self, shape: Sequence[int]) -> Place | None:
+        """The same elements in another shape, if strides can express that."""
+        axes = [axis for axis in range(1, len(self.shape)) if self.shape[axis] > 1]
+        strides, left, stride = [], 1, 0
+        for size in reversed(shape[1:]):
+            if left == 1 and size > 1:
+                left, stride = self.shape[axes[-1]], self.strides[axes.pop()]
+            while left % size:
+                if self.strides[axes[-1]] != stride * left:
+                    return None
+                left *= self.shape[axes.pop()]
+            strides.append(stride if size > 1 else 0)
+            left, stride = left // size, stride * size
+        place = replace(self, shape=tuple(shape), strides=(self.strides[0], *strides[::-1]))
+        return place if place.keeps_frames_whole() else None
+
+    def keeps_frames_whole(self) -> bool:
+        """In a ring, an axis either steps from frame to frame or stays within one."""
+        if self.buffer.space is not Space.RING:
+            return True
+        inner = [axis for axis in range(len(self.shape)) if not self.wraps(axis)]
+        reach = sum((self.shape[axis] - 1) * self.strides[axis] for axis in inner)
+        return self.offset % self.buffer.frame + reach < self.buffer.frame
+
+    def holds_same(self, other: Place) -> bool:
+        moving = [axis for axis, size in enumerate(self.shape) if size > 1]
+        return (self.buffer, self.offset, self.shift) == (
+            other.buffer,
+            other.offset,
+            other.shift,
+        ) and all(self.strides[axis] == other.strides[axis] for axis in moving)

@@ -1,0 +1,52 @@
+"""The statements of a step function, before memory is planned."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tickwise.backends.c.places import Buffer
+from tickwise.backends.c.writer import Argument, Pointer
+from tickwise.ir import Node
+
+
+@dataclass(frozen=True)
+class Call:
+    text: str  # the kernel's definition, less its name
+    arguments: tuple[Argument, ...]
+    nodes: tuple[Node, ...]
+    note: str
+
+
+@dataclass(frozen=True)
+class Mend:
+    """Overwrite the slots of a ring that lie outside the signal."""
+
+    ring: Buffer
+    node: Node
+
+
+@dataclass(frozen=True)
+class Loop:
+    header: str
+    declarations: tuple[str, ...]
+    body: tuple["Step", ...]
+
+
+Step: TypeAlias = Call | Mend | Loop
+
+
+def buffers_of(step: Step) -> list[Buffer]:
+    if isinstance(step, Loop):
+        return [buffer for inner in step.body for buffer in buffers_of(inner)]
+    if isinstance(step, Mend):
+        return []
+    used = [argument.buffer for argument in step.arguments if isinstance(argument, Pointer)]
+    return used + [buffer.cursor for buffer in used if buffer.cursor is not None]
+
+
+def calls_of(steps: tuple[Step, ...]) -> list[Call]:
+    return [
+        call
+        for step in steps
+        if not isinstance(step, Mend)
+        for call in (calls_of(step.body) if isinstance(step, Loop) else [step])
+    ]

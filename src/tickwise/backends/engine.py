@@ -1,0 +1,72 @@
+"""What the runtime asks of a back end.
+
+Arrays here have time on axis 0. Input is counted in units of T, of which each streamed input has
+a whole number of frames. A stream's state is known by a handle.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+Use: TypeAlias = Literal["stream", "pool", "long input"]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A push of one size with all its arguments bound, for a model of one input and one output."""
+
+    source: np.ndarray
+    run: Callable[[], int]  # the frames now in `result`; -1 past the limit, with nothing changed
+    result: np.ndarray
+
+
+class Worker(Protocol):
+    """Computes for one thread at a time."""
+
+    def start(self, handle: int, fixed: Sequence[Any]) -> None: ...
+
+    def advance(
+        self, handles: np.ndarray, inputs: Sequence[Any], units: np.ndarray | None
+    ) -> tuple[list[Any], np.ndarray]:
+        """Push, or with `units=None` end, each stream. Inputs and outputs hold the frames of one
+        stream after another; the second result counts them by stream and output."""
+
+    def shortcut(self, handle: int, units: int) -> Shortcut | None: ...
+
+
+class States(Protocol):
+    """The memory of some streams."""
+
+    def acquire(self) -> int: ...
+
+    def release(self, handle: int) -> None: ...
+
+    def received(self, handle: int) -> int: ...
+
+    def worker(self) -> Worker: ...
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    sources: tuple[str, ...]
+    description: str
+
+
+class Engine(Protocol):
+    @property
+    def state_bytes(self) -> int: ...
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]: ...
+
+    def history_bytes(self, source: str) -> int: ...
+
+    def states(self, use: Use, units: int = 0) -> States:
+        """`units` is the length of a long input."""
+
+    def convert(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        """A NumPy array or torch tensor as this back end's kind of array; it may share memory."""
+
+    def join(self, arrays: Sequence[Any], axis: int = 0) -> Any: ...

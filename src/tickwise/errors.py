@@ -1,0 +1,59 @@
+"""The errors that tickwise raises, and the blockers that a refusal lists."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """Base class of every tickwise error."""
+
+
+class NotStreamable(Error):
+    """The model's output depends on all of time, so no stream can equal it."""
+
+
+class Unsupported(Error):
+    """The model could stream, but uses an op or an option that tickwise lacks."""
+
+
+class CaptureError(Error):
+    """The model could not be traced for every input length."""
+
+
+class BadInput(Error, ValueError):
+    """A wrong chunk, argument or file. The call that raised it changed nothing."""
+
+
+class Refusal(Exception):
+    """Why one op cannot be lowered. The importer adds the place and reports all at once."""
+
+    def __init__(self, kind: type[Error], reason: str, fix: str) -> None:
+        super().__init__(f"{reason}. Fix: {fix}")
+        self.kind, self.reason, self.fix = kind, reason, fix
+
+
+def not_streamable(reason: str, fix: str) -> Refusal:
+    return Refusal(NotStreamable, reason, fix)
+
+
+def unsupported(reason: str, fix: str) -> Refusal:
+    return Refusal(Unsupported, reason, fix)
+
+
+@dataclass(frozen=True)
+class Blocker:
+    module: str
+    detail: str  # the op and the user's line
+    refusal: Refusal
+
+    def __str__(self) -> str:
+        return f"{self.module} {self.refusal.reason} ({self.detail}). Fix: {self.refusal.fix}."
+
+
+def refuse(blockers: Sequence[Blocker]) -> Error:
+    """One error that lists every blocker; its class is that of the most fundamental one."""
+    kinds = {blocker.refusal.kind for blocker in blockers}
+    kind = next(kind for kind in (NotStreamable, CaptureError, Unsupported) if kind in kinds)
+    lines = list(dict.fromkeys(f"  - {blocker}" for blocker in blockers))
+    count = "1 blocker" if len(lines) == 1 else f"{len(lines)} blockers"
+    return kind("\n".join([f"cannot stream this model, {count}:", *lines]))

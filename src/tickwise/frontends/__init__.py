@@ -1,0 +1,1 @@
+"""Importers: each turns one kind of model into an offline graph."""

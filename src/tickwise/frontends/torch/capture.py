@@ -1,0 +1,248 @@
+"""Traces a module with torch.export, with time left open."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from tickwise.errors import BadInput, CaptureError
+from tickwise.frontends.torch.example import Example
+from tickwise.frontends.torch.recurrent import WholeRecurrences
+from tickwise.frontends.torch.symbols import on_arrays
+from tickwise.ir import TIME, Size
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
+_LONGER_EXAMPLES = (4, 32)
+LENGTH_FIX = (
+    "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
+    "avoid `if`, `int()`, `len()`, `range()` and fixed sizes on it"
+)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on the length that held while tracing."""
+
+    condition: Any
+    line: str
+
+
+@dataclass(frozen=True)
+class Capture:
+    program: ExportedProgram
+    original: Callable[..., Any]
+    example: Example
+    name: str
+
+    @cached_property
+    def user_inputs(self) -> list[torch.fx.Node]:
+        specs = self.program.graph_signature.input_specs
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        return [
+            n for n, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT
+        ]
+
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        """The value of every other placeholder, by its name in the graph."""
+        stored = {**self.program.state_dict, **self.program.constants}
+        specs = self.program.graph_signature.input_specs
+        return {s.arg.name: stored[s.target] for s in specs if s.target is not None}
+
+    @cached_property
+    def time_sizes(self) -> list[Any]:
+        pairs = zip(self.user_inputs, self.example.time_axes, strict=True)
+        return [node.meta["val"].shape[axis] for node, axis in pairs if axis is not None]
+
+    @cached_property
+    def symbols(self) -> dict[Any, Size]:
+        """What each of the trace's symbols stands for."""
+        found: dict[Any, Size] = {}
+        for node, x in zip(self.user_inputs, self.example.tensors, strict=True):
+            for size, actual in zip(node.meta["val"].shape, x.shape, strict=True):
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    found[size.node.expr] = actual
+        for size, rate in zip(self.time_sizes, self.example.rates, strict=True):
+            for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
+                offset, term = size.node.expr.as_coeff_Add()
+                factor, rest = term.as_coeff_Mul()
+                if rest == symbol:
+                    found[symbol] = (TIME * rate - int(offset)) // int(factor)
+        return found
+
+    @cached_property
+    def guards(self) -> list[Guard]:
+        shapes = self.user_inputs[0].meta["val"].fake_mode.shape_env
+        guards = [Guard(g.expr, _guard_line(g)) for g in (shapes.guards if shapes else ())]
+        for symbol, bounds in self.program.range_constraints.items():
+            guards.append(
+                Guard(
+                    symbol >= max(int(bounds.lower), 2) if bounds.lower.is_Integer else symbol >= 2,
+                    "",
+                )
+            )
+            if bounds.upper.is_Integer:
+                guards.append(Guard(symbol <= bounds.upper, ""))
+        return guards
+
+    def broken(self, guard: Guard, totals: np.ndarray) -> np.ndarray:
+        """Those of `totals` for which a guard does not hold, as far as can be told."""
+        try:
+            return np.asarray(
+                totals[~on_arrays(guard.condition, self.symbols, totals).astype(bool)]
+            )
+        except KeyError:
+            return totals[:0]
+
+    @property
+    def frozen(self) -> bool:
+        return any(isinstance(size, int) or size.node.expr.is_number for size in self.time_sizes)
+
+
+def _is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
+
+
+def _guard_line(guard: Any) -> str:
+    frame = getattr(guard.sloc, "framework_loc", None)
+    if isinstance(frame, traceback.FrameSummary) and _is_users(frame.filename):
+        return _describe(frame.filename, frame.lineno, frame.line)
+    return ""
+
+
+def _describe(filename: str, line: object, code: str | None) -> str:
+    return f"{Path(filename).name}:{line}" + (f" `{code.strip()}`" if code else "")
+
+
+def user_line(node: torch.fx.Node) -> str:
+    """The innermost line of the user's code that made a node."""
+    frames = re.findall(
+        r'File "(.*)", line (\d+).*(?:\n {4}(.*))?', node.meta.get("stack_trace") or ""
+    )
+    return next((_describe(*frame) for frame in reversed(frames) if _is_users(frame[0])), "")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """torch.export warns, logs and prints partial graphs; our errors say what matters."""
+    logger = logging.getLogger("torch")
+    before = logger.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    """Without in-place ops, whose effect on views the graph does not show."""
+    schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
+    if any(schema is not None and schema.is_mutable for schema in schemas):
+        return program.run_decompositions({})
+    return program
+
+
+def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
+    paths = {id(module): path for path, module in model.named_modules()}
+    place = type(model).__name__
+    line = ""
+    for frame, number in traceback.walk_tb(cause.__traceback__):
+        place = paths.get(id(frame.f_locals.get("self"))) or place
+        if _is_users(frame.f_code.co_filename) and "contextlib" not in frame.f_code.co_filename:
+            code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
+            line = f" at {_describe(frame.f_code.co_filename, number, code)}"
+    reason = (str(cause).strip().splitlines() or [""])[0][:300]
+    if "DataDependent" in type(cause).__name__:
+        return CaptureError(
+            f"{place} decides in Python on a tensor's values{line}. "
+            "Fix: use `torch.where` instead of `if`, and keep sizes as Python ints, not tensors."
+        )
+    return CaptureError(
+        f"{place} could not be traced{line}: {type(cause).__name__}: {reason}. "
+        "Fix: make sure that `model(example)` runs and that `torch.export` accepts the model."
+    )
+
+
+def _trace(model: torch.nn.Module, example: Example) -> Capture:
+    shapes = torch.export.ShapesCollection()
+    inputs = tuple(x.clone() for x in example.tensors)
+    for x, axis in zip(inputs, example.time_axes, strict=True):
+        if axis is not None:
+            shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
+    try:
+        with quietly():
+            with WholeRecurrences():
+                program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
+            traced = Capture(program, model, example, type(model).__name__)
+            functional = Capture(_functional(program), model, example, traced.name)
+    except Exception as cause:  # user code can raise anything
+        raise _failure(model, cause) from cause
+    vars(functional)["guards"] = traced.guards
+    return functional
+
+
+def _too_narrow(traced: Capture, total: int) -> bool:
+    """Whether the trace rules out every length near `total`, as when some layer had one frame."""
+    nearby = np.arange(total, 2 * total)
+    return traced.frozen or any(len(traced.broken(g, nearby)) == total for g in traced.guards)
+
+
+def _from_module(model: torch.nn.Module, example: Example) -> Capture:
+    first = _trace(model, example)
+    # Export treats a size of 1 as a constant, so a short example can freeze a sound model.
+    for factor in _LONGER_EXAMPLES:
+        total = example.total * factor
+        if not _too_narrow(first, total):
+            break
+        with contextlib.suppress(CaptureError):
+            longer = _trace(model, example.resized(total))
+            if not _too_narrow(longer, 2 * total):
+                return longer
+    return first
+
+
+def capture(model: torch.nn.Module | ExportedProgram, example: Example) -> Capture:
+    if isinstance(model, torch.nn.Module):
+        traced, fix = _from_module(model, example), LENGTH_FIX
+    else:
+        with quietly():
+            traced = Capture(_functional(model), model.module(), example, "the exported program")
+        fix = "Export it with `Dim.DYNAMIC` on time, or pass the module itself"
+        _check_matches(traced)
+    if traced.frozen:
+        lines = [g.line for g in traced.guards if g.line and g.condition.is_Equality]
+        where = f" at {lines[-1]}" if lines else ""
+        raise CaptureError(
+            f"{traced.name} only works for the example's length: the trace froze it{where}. "
+            f"Fix: check `time_dim`. {fix}."
+        )
+    return traced
+
+
+def _check_matches(traced: Capture) -> None:
+    values = [node.meta["val"] for node in traced.user_inputs]
+    expected = [
+        tuple(n if isinstance(n, int) else None for n in getattr(x, "shape", ())) for x in values
+    ]
+    given = [tuple(x.shape) for x in traced.example.tensors]
+    if [len(shape) for shape in expected] != [len(shape) for shape in given] or any(
+        size not in (None, actual)
+        for shapes in zip(expected, given, strict=True)
+        for size, actual in zip(*shapes, strict=True)
+    ):
+        raise BadInput(f"the exported program takes inputs of shapes {expected}, got {given}")

@@ -1,0 +1,297 @@
+"""Walks a trace and lowers each node through the op table, collecting every blocker."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from tickwise.errors import Blocker, Refusal, not_streamable, refuse, unsupported
+from tickwise.frontends.torch import aten, positional
+from tickwise.frontends.torch.capture import Capture, user_line
+from tickwise.frontends.torch.symbols import as_size
+from tickwise.ir import TIME, Length, Size, Tensor
+from tickwise.ir.model import Model, Port
+from tickwise.ops.array import Array, from_order, length_as_value
+from tickwise.ops.attention import Scores, on_scores
+from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.builder import Builder
+from tickwise.ops.masks import PairMask
+from tickwise.ops.pointwise import cast
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class _Unknown:
+    """The result of a node that is already reported, where not even its shape makes sense."""
+
+
+def lower(traced: Capture, max_total: int | None) -> Model:
+    with Builder(max_total).active() as builder:
+        return _Lowering(traced, builder).run()
+
+
+class _Lowering:
+    def __init__(self, traced: Capture, builder: Builder) -> None:
+        self.traced, self.builder = traced, builder
+        self.blockers: list[Blocker] = []
+        self.known: dict[Node, Any] = {}  # constants, as torch tensors, and lengths
+        self.values: dict[Node, Any] = {}
+        self.reads_data: set[Node] = set()
+
+    def run(self) -> Model:
+        program = self.traced.program
+        inputs = self.declare_inputs()
+        results = self.user_results()
+        self.lower_graph(program.graph, results)
+        outputs = {
+            index: self.output(result)
+            for index, result in enumerate(results)
+            if isinstance(result, Node)
+        }
+        if self.blockers:
+            raise refuse(self.blockers)
+        streamed = [pair for pair in outputs.values() if pair is not None]
+        if not streamed:
+            raise refuse([Blocker(self.traced.name, "its result", _no_time("returns no tensor"))])
+        ranges = self.builder.index_ranges
+        return Model(
+            self.builder.graph(
+                [tensor for tensor, _ in inputs], [tensor for tensor, _ in streamed]
+            ),
+            tuple(
+                Port(node.name, tensor.frame, tensor.dtype, axis, ranges.get(tensor))
+                for node, (tensor, axis) in zip(self.traced.user_inputs, inputs, strict=True)
+            ),
+            tuple(
+                Port(f"output {i}", y.frame, y.dtype, axis) for i, (y, axis) in enumerate(streamed)
+            ),
+            tuple(self.builder.requirements.values()),
+            self.builder.limit,
+            self.builder.remembers_all,
+            _packer(program.call_spec.out_spec, results),
+        )
+
+    def declare_inputs(self) -> list[tuple[Tensor, int | None]]:
+        example, inputs = self.traced.example, []
+        rates = iter(example.rates)
+        for node, x, axis in zip(
+            self.traced.user_inputs, example.tensors, example.time_axes, strict=True
+        ):
+            try:
+                dtype = aten.numpy_dtype(x.dtype)
+            except Refusal as refusal:
+                raise refuse([Blocker(self.traced.name, f"input {node.name}", refusal)]) from None
+            frame = tuple(size for index, size in enumerate(x.shape) if index != axis)
+            tensor = Tensor(None if axis is None else TIME * next(rates), frame, dtype)
+            self.builder.source = "input"
+            self.values[node] = from_order(tensor, axis)
+            self.reads_data.add(node)
+            inputs.append((tensor, axis))
+        for node in self.traced.program.graph.find_nodes(op="placeholder"):
+            if node.name in self.traced.weights:
+                self.known[node] = self.traced.weights[node.name]
+        return inputs
+
+    def user_results(self) -> list[Any]:
+        program, results = self.traced.program, []
+        for result, spec in zip(
+            _results(program.graph), program.graph_signature.output_specs, strict=True
+        ):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(result)
+            elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
+                module, _, name = str(spec.target).rpartition(".")
+                refusal = not_streamable(
+                    "changes its own state on every call",
+                    "call `model.eval()` if it is in train mode, and remove hand-written caches",
+                )
+                self.blockers.append(Blocker(module or self.traced.name, f"`{name}`", refusal))
+        return results
+
+    def lower_graph(self, graph: torch.fx.Graph, results: Sequence[Any]) -> None:
+        needed = {result for result in results if isinstance(result, Node)}
+        for node in reversed(graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        for node in graph.nodes:
+            if node in needed and node.op == "get_attr":
+                self.known[node] = operator.attrgetter(str(node.target))(graph.owning_module)
+            elif node in needed and node.op == "call_function":
+                self.visit(node)
+
+    def visit(self, node: Node) -> None:
+        self.builder.source = self.module_path(node)
+        if self.reads_data.intersection(positional.data_inputs(node)):
+            self.reads_data.add(node)
+        try:
+            self.evaluate(node)
+        except Refusal as refusal:
+            blocker = self.blocker(node, refusal)
+            if node in self.reads_data or aten.is_random(node.target):
+                self.reads_data.add(node)
+                self.blockers.append(blocker)
+                self.values[node] = self.stand_in(node.meta.get("val"))
+            else:  # harmless if it only ends up in an attention mask
+                self.values[node] = blocker
+
+    def evaluate(self, node: Node) -> None:
+        name, example = aten.op_name(node.target), node.meta.get("val")
+        sources = node.all_input_nodes
+        if name == "sym_size" and isinstance(x := self.values.get(sources[0]), Array):
+            self.known[node] = x.shape[node.args[1]]  # type: ignore[index]
+        elif isinstance(example, torch.SymInt) and node not in self.reads_data:
+            self.known[node] = self.size_of(example)
+        elif isinstance(example, _SYMBOLIC) and node not in self.reads_data:
+            raise length_as_value()
+        elif name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            self.inline(node)
+        elif not aten.is_random(node.target) and all(
+            source in self.known and not isinstance(self.known[source], Length)
+            for source in sources
+        ):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
+            self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        elif node not in self.reads_data and len(_time_axes(example)) > 1:
+            self.values[node] = positional.pair_mask(node, self.known, self.size_of)
+        else:
+            self.values[node] = _with_dtypes(self.call(node, name, example), example)
+
+    def call(self, node: Node, name: str, example: Any) -> Any:
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), lambda n: self.operand(n, node)
+        )
+        flat: list[Any] = []
+        torch.fx.node.map_aggregate((args, kwargs), flat.append)
+        if node.target is operator.getitem and not isinstance(args[0], _Unknown):
+            if args[1] >= len(args[0]):
+                raise unsupported("returns indices", "use its values alone")
+            if isinstance(item := args[0][args[1]], Refusal):
+                raise item
+            return item
+        if any(isinstance(value, _Unknown) for value in flat):
+            return self.stand_in(example)
+        if not hasattr(node.target, "_schema"):
+            raise aten.missing(node.target, {})
+        arguments = aten.named_arguments(node.target, args, kwargs)
+        if any(isinstance(value, Scores | PairMask) for value in flat):
+            return on_scores(name, *arguments.values())
+        return aten.call(node.target, arguments, getattr(example, "dtype", None))
+
+    def inline(self, node: Node) -> None:
+        """Lower the body of a `torch.no_grad()` or `autocast` block in place."""
+        start = next(i for i, arg in enumerate(node.args) if isinstance(arg, Node))
+        body: torch.fx.Graph = self.known[node.args[start]].graph  # type: ignore[index]
+        for inner, outer in zip(
+            body.find_nodes(op="placeholder"), node.args[start + 1 :], strict=True
+        ):
+            self.alias(inner, outer)
+        self.lower_graph(body, _results(body))
+        self.values[node] = [self.operand(result, node) for result in _results(body)]
+
+    def alias(self, node: Node, source: Any) -> None:
+        for table in (self.known, self.values):
+            if source in table:
+                table[node] = table[source]
+        if source in self.reads_data:
+            self.reads_data.add(node)
+
+    def operand(self, source: Node, reader: Node | None) -> Any:
+        if source not in self.values:
+            self.values[source] = torch.fx.node.map_aggregate(self.known[source], _copied)
+        value = self.values[source]
+        if not isinstance(value, Blocker):
+            return value
+        if reader is not None and reader not in self.reads_data:
+            raise value.refusal
+        self.blockers.append(value)
+        return _Unknown()
+
+    def size_of(self, size: Any) -> Size:
+        return size if isinstance(size, int) else as_size(size.node.expr, self.traced.symbols)
+
+    def stand_in(self, example: Any) -> Any:
+        """A value of the right shape, so that the nodes after a blocker are still judged."""
+        if isinstance(example, list | tuple):
+            return [self.stand_in(item) for item in example]
+        try:
+            sizes = [self.size_of(size) for size in example.shape]
+            timed = [axis for axis, size in enumerate(sizes) if isinstance(size, Length)]
+            if len(timed) > 1:
+                return _Unknown()
+            frame = tuple(size for size in sizes if isinstance(size, int))
+            tensor = Tensor(
+                sizes[timed[0]] if timed else None, frame, aten.numpy_dtype(example.dtype)
+            )
+            return from_order(tensor, timed[0] if timed else None)
+        except (Refusal, AttributeError):
+            return _Unknown()
+
+    def output(self, node: Node) -> tuple[Tensor, int] | None:
+        self.builder.source = "output"
+        try:
+            y = self.operand(node, None)
+            if isinstance(y, Scores | PairMask):
+                raise two_time_axes()
+            if isinstance(y, Array) and y.time_axis is not None and y.frames.rate > 0:
+                return y.in_order(), y.time_axis
+            if not self.blockers:
+                raise _no_time("gives an output that has no time axis")
+        except Refusal as refusal:
+            self.blockers.append(self.blocker(node, refusal))
+        return None
+
+    def module_path(self, node: Node) -> str:
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        return str(stack[-1][0] if stack else "") or self.traced.name
+
+    def blocker(self, node: Node, refusal: Refusal) -> Blocker:
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        kind = str(stack[-1][1]).rpartition(".")[2] if stack else ""
+        name = "" if node.target is operator.getitem else aten.op_name(node.target)
+        detail = ", ".join(part for part in (kind, name, user_line(node)) if part)
+        return Blocker(self.module_path(node), detail, refusal)
+
+
+def _no_time(reason: str) -> Refusal:
+    return not_streamable(reason, "return only tensors that have a frame for each point in time")
+
+
+def _results(graph: torch.fx.Graph) -> list[Any]:
+    return list(graph.find_nodes(op="output")[0].args[0])  # type: ignore[arg-type]
+
+
+def _time_axes(example: Any) -> list[int]:
+    sizes = enumerate(getattr(example, "shape", ()))
+    return [axis for axis, size in sizes if not (isinstance(size, int) or size.node.expr.is_number)]
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = aten.numpy_dtype(value.dtype)
+    return np.array(value.detach().cpu().numpy(), dtype)
+
+
+def _with_dtypes(value: Any, example: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_dtypes(*pair) for pair in zip(value, example, strict=False)]
+    return cast(value, aten.numpy_dtype(example.dtype)) if isinstance(value, Array) else value
+
+
+def _packer(structure: Any, results: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
+    if structure.is_leaf():
+        return None
+    literals = {i: result for i, result in enumerate(results) if not isinstance(result, Node)}
+    count = len(results)
+
+    def pack(arrays: Sequence[Any]) -> Any:
+        remaining = iter(arrays)
+        return structure.unflatten(
+            [literals[i] if i in literals else next(remaining) for i in range(count)]
+        )
+
+    return pack

@@ -1,0 +1,103 @@
+"""Evaluates the SymPy expressions in which torch.export states lengths and conditions."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import not_streamable
+from tickwise.ir import Length, Size, length
+
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Not": np.logical_not,
+    "Equality": np.equal,
+    "Unequality": np.not_equal,
+    "LessThan": np.less_equal,
+    "StrictLessThan": np.less,
+    "GreaterThan": np.greater_equal,
+    "StrictGreaterThan": np.greater,
+    "FloorDiv": np.floor_divide,
+    "CleanDiv": np.floor_divide,
+    "Mod": np.mod,
+    "PythonMod": np.mod,
+    "IntTrueDiv": np.divide,
+    "FloatTrueDiv": np.divide,
+    "Pow": np.float_power,
+    "PowByNatural": np.float_power,
+    "CeilToInt": np.ceil,
+    "FloorToInt": np.floor,
+    "TruncToInt": np.trunc,
+    "RoundToInt": np.rint,
+    "ToFloat": np.asarray,
+    "Abs": np.abs,
+}
+
+
+def on_arrays(expr: Any, symbols: Mapping[Any, Size], totals: np.ndarray) -> Any:
+    """The value of `expr` for each T in `totals`. Raises KeyError on what it does not know."""
+    if expr.is_Symbol:
+        return length.values(symbols[expr], totals).astype(float)
+    if not expr.args:
+        return np.full(len(totals), float(expr) if expr.is_number else bool(expr))
+    apply = _ON_ARRAYS[type(expr).__name__]
+    operands = [on_arrays(arg, symbols, totals) for arg in expr.args]
+    with np.errstate(all="ignore"):
+        return apply(*operands) if len(operands) == 1 else functools.reduce(apply, operands)
+
+
+def as_size(expr: Any, symbols: Mapping[Any, Size]) -> Size:
+    numerator, denominator = _as_ratio(expr, symbols)
+    if denominator != 1:
+        raise _not_a_length(expr)
+    return numerator
+
+
+def _not_a_length(expr: Any) -> Exception:
+    return not_streamable(
+        f"computes a size that does not follow time ({expr})",
+        "derive sizes from the length with +, -, //, % and constant factors, not from the data",
+    )
+
+
+def _as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
+    if expr in symbols:
+        return symbols[expr], 1
+    if expr.is_number:
+        return Fraction(int(expr) if expr.is_Integer else float(expr)).as_integer_ratio()
+    ratios = [_as_ratio(arg, symbols) for arg in expr.args]
+    scale = math.lcm(*(denominator for _, denominator in ratios))
+    parts = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    match type(expr).__name__, parts:
+        case ("Add", _):
+            return sum(parts), scale
+        case ("Mul", _) if sum(isinstance(part, Length) for part in parts) <= 1:
+            return functools.reduce(operator.mul, parts), scale ** len(parts)
+        case ("Max", _):
+            return functools.reduce(length.maximum, parts), scale
+        case ("Min", _):
+            return functools.reduce(length.minimum, parts), scale
+        case ("FloorDiv" | "CleanDiv", [a, int(b)]):
+            return a // b, 1
+        case ("Mod" | "PythonMod", [a, int(b)]):
+            return a % b, scale
+        case ("IntTrueDiv" | "FloatTrueDiv", [a, int(b)]) if b > 0:
+            return a, b
+        case ("ToFloat" | "Identity", [a]):
+            return a, scale
+        case ("FloorToInt" | "floor", [a]):
+            return a // scale, 1
+        case ("CeilToInt" | "ceiling", [a]):
+            return (a + scale - 1) // scale, 1
+        case ("TruncToInt", [a]):
+            return length.maximum(a, 0) // scale - length.maximum(-a, 0) // scale, 1
+    raise _not_a_length(expr)

@@ -1,0 +1,22 @@
+"""The geometry of a sliding window, the only way in which one frame reads another."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+# What a window reads outside the signal. None: anything, because its reader never uses it.
+Fill: TypeAlias = float | Literal["reflect", "replicate"] | None
+
+
+@dataclass(frozen=True)
+class Window:
+    """Tap `k` of output frame `j` is input frame `start + j * stride + k * dilation`."""
+
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    start: int = 0  # negative pads, positive crops
+    fill: Fill = None
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1

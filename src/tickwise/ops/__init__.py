@@ -1,0 +1,29 @@
+"""The op table. Importing this package fills it, one file per family."""
+
+from tickwise.ops import (
+    activations,
+    attention,
+    convolution,
+    gather,
+    linear,
+    pointwise,
+    reductions,
+    resample,
+    scans,
+    shapes,
+    windows,
+)
+
+__all__ = [
+    "activations",
+    "attention",
+    "convolution",
+    "gather",
+    "linear",
+    "pointwise",
+    "reductions",
+    "resample",
+    "scans",
+    "shapes",
+    "windows",
+]

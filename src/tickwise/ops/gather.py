@@ -1,0 +1,118 @@
+"""Table look-ups: embeddings, positions and indexing by tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import not_streamable, unsupported
+from tickwise.ir import INDEX, Length, Size, Tensor
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, lift, static, wrap
+from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.builder import current
+from tickwise.ops.pointwise import CAST, cast, where
+from tickwise.ops.table import Role, aten, role_of
+
+
+def positions(frames: Length) -> Array:
+    return Array(primitives.position(frames), ((0,),))
+
+
+@aten("arange.start_step")
+def arange(start: Size, end: Size, step: int, *_: Any) -> Array:
+    frames = (end - start + step - 1) // step if isinstance(step, int) and step > 0 else None
+    if not isinstance(frames, Length) or isinstance(start, Length):
+        raise not_streamable("counts from the end of the input", "count up from a constant")
+    counted = positions(frames) if step == 1 else positions(frames) * step
+    return counted if start == 0 else counted + start
+
+
+aten("arange.default")(lambda end, *_: arange(0, end, 1))
+aten("arange.start")(lambda start, end, *_: arange(start, end, 1))
+
+
+def _note_range(index: Tensor, valid: range) -> None:
+    """Where indices come straight from an input or from the position, check them beforehand."""
+    builder, offset = current(), 0
+    while (node := builder.producers.get(index)) is not None:
+        if node.op == primitives.POSITION:
+            assert isinstance(index.frames, Length)
+            cause = f"the table in {builder.source} has {valid.stop} entries"
+            builder.bound(index.frames, valid.stop - offset, cause)
+            return
+        if node.op == "add" and node.inputs[1].scalar is not None:
+            offset += node.inputs[1].scalar
+        elif not (
+            node.op in (primitives.RESHAPE, primitives.TRANSPOSE, primitives.EXPAND)
+            or (node.op == CAST and node.inputs[0].dtype.kind != "f")
+            or role_of(node.op) is Role.UNFOLD
+        ):
+            return
+        index = node.inputs[0]
+    known = builder.index_ranges.get(index, range(-(2**63), 2**63))
+    low, high = valid.start - offset, valid.stop - offset
+    builder.index_ranges[index] = range(max(known.start, low), min(known.stop, high))
+
+
+def take(x: Array, axis: int, index: Array, from_end: bool = False) -> Array:
+    """Replace an axis by the axes of `index`. With `from_end`, negative indices wrap."""
+    entries = x.static_size(axis, "picks frames from")
+    if x.time_axis is not None and index.time_axis is not None:
+        raise two_time_axes()
+    index = cast(index, INDEX)
+    _note_range(index.tensor, range(-entries * from_end, entries))
+    if from_end and index.tensor.value is not None:
+        index = Array(primitives.constant(index.tensor.value[0] % entries), index.axes)
+    elif from_end:
+        index = where(index < 0, index + entries, index)
+    others = x.others(axis)
+    tensor = primitives.take(x.arrange([x.axes[axis], *([a] for a in others)]), index.tensor)
+    axes = x.renumbered([*[None] * len(index.tensor.frame), *others])
+    axes[axis : axis + 1] = index.axes
+    return wrap(tensor, axes)
+
+
+@aten("embedding")
+def embedding(table: Operand, index: Operand, *_: Any) -> Array:
+    return take(lift(table), 0, lift(index))
+
+
+@aten("index_select")
+def index_select(x: Operand, dim: int, index: Operand) -> Array:
+    return take(lift(x), lift(x).axis(dim), lift(index).with_rank(1))
+
+
+@aten("index")
+def index(x: Operand, indices: Sequence[Operand | None]) -> Array:
+    given = [(axis, lift(item)) for axis, item in enumerate(indices) if item is not None]
+    if len(given) != 1 or given[0][1].dtype.kind not in "iu":
+        raise unsupported(
+            "indexes with a mask or with several tensors", "use `where`, or one index at a time"
+        )
+    return take(lift(x), *given[0], from_end=True)
+
+
+@aten("one_hot")
+def one_hot(x: Array, classes: int) -> Array:
+    if classes < 0:
+        raise not_streamable("counts its classes over all time", "pass `num_classes`")
+    return take(lift(np.eye(classes, dtype=INDEX)), 0, x)
+
+
+@aten("flip")
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    for dim in dims:
+        if x.axis(dim) == x.time_axis:
+            raise not_streamable("reverses time", "remove the backward pass over time")
+        x = take(x, x.axis(dim), lift(np.arange(static([x.shape[dim]])[0])[::-1]))
+    return x
+
+
+@aten("roll")
+def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    if not dims or x.time_axis in map(x.axis, dims):
+        raise not_streamable("rolls the end of time to the start", "pad and crop instead")
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = take(x, x.axis(dim), lift(np.roll(np.arange(static([x.shape[dim]])[0]), shift)))
+    return x

@@ -1,0 +1,273 @@
+"""Ops that move, cut and join elements without computing."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import not_streamable, unsupported
+from tickwise.ir import Length, Size, length
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, lift, static, wrap
+from tickwise.ops.broadcast import common_dtype, two_time_axes
+from tickwise.ops.gather import arange, positions, take
+from tickwise.ops.join import join_static
+from tickwise.ops.pointwise import at_most, cast, where
+from tickwise.ops.table import aten
+from tickwise.ops.windows import fixed_offset, pad_axis, repeated_value, shifted
+
+_NO_END = 2**62  # `x[a:]` is exported with the largest int64 as its end
+
+
+@aten("transpose", "swapaxes", "swapdims")
+def transpose(x: Array, a: int, b: int) -> Array:
+    order = list(range(x.rank))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return x.permute(order)
+
+
+@aten("movedim", "moveaxis")
+def movedim(x: Array, source: Any, destination: Any) -> Array:
+    sources, destinations = ([x.axis(d) for d in np.atleast_1d(s)] for s in (source, destination))
+    order = [axis for axis in range(x.rank) if axis not in sources]
+    for to, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(to, axis)
+    return x.permute(order)
+
+
+@aten("squeeze")
+def squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
+    return x.squeeze(*(range(x.rank) if dims is None else np.atleast_1d(dims).tolist()))
+
+
+@aten("expand", "broadcast_to")
+def expand(x: Operand, shape: Sequence[Size], *_: Any) -> Array:
+    x = lift(x).with_rank(len(shape))
+    for axis, size in enumerate(shape):
+        if x.axes[axis] or size in (1, -1):
+            continue
+        axes = list(x.axes)
+        if isinstance(size, Length):
+            if x.time_axis is not None:
+                raise two_time_axes()
+            axes[axis] = (0,)
+            x = Array(primitives.repeat(x.tensor, size), tuple(axes))
+        else:
+            # Outermost, so that whatever was contiguous stays so.
+            axes = x.renumbered([None, *x.others()])
+            axes[axis] = (1,)
+            single = primitives.reshape(x.tensor, (1, *x.tensor.frame))
+            x = wrap(primitives.expand(single, (size, *x.tensor.frame)), axes)
+    return x
+
+
+def _stretch(x: Array, axis: int, times: Size, inner: bool) -> Array:
+    """Repeat each entry of an axis, or the axis as a whole."""
+    new = axis + inner
+    shape: list[Size] = [-1] * (x.rank + 1)
+    shape[new] = times
+    return expand(x.unsqueeze(new), shape).merge(axis, axis + 1)
+
+
+@aten("repeat", "tile")
+def repeat(x: Operand, times: Sequence[Size]) -> Array:
+    x = lift(x).with_rank(len(times))
+    for axis, count in enumerate(times, x.rank - len(times)):
+        if count != 1 and axis == x.time_axis:
+            raise not_streamable("repeats the whole sequence", "use `repeat_interleave`")
+        x = _stretch(x, axis, count, inner=False)
+    return x
+
+
+@aten("repeat_interleave")
+def repeat_interleave(x: Array, times: Any = None, dim: int | None = None, *_: Any) -> Array:
+    if not isinstance(times, int):
+        raise unsupported("repeats each entry a different number of times", "pass one int")
+    if dim is None:
+        x, dim = x.merge(0, -1), 0
+    return _stretch(x, x.axis(dim), times, inner=True)
+
+
+def _clamped(index: Size | None, size: Size, default: Size) -> Size:
+    """Python's rules for the ends of a slice."""
+    if index is None:
+        return default
+    if isinstance(index, int) and abs(index) >= _NO_END:
+        return size if index > 0 else 0
+    if length.rate(index) < 0 or (length.rate(index) == 0 and length.late_values(index).max() < 0):
+        return length.maximum(size + index, 0)
+    if length.rate(index) == 0 and length.late_values(index).min() < 0:
+        raise not_streamable(
+            "slices up to `-n` where n can be 0, which would keep nothing", "slice to `length - n`"
+        )
+    return index
+
+
+@aten("slice")
+def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step: int = 1) -> Array:
+    x = lift(x)
+    axis, size = x.axis(dim), x.shape[dim]
+    if isinstance(size, int) and isinstance(end, Length) and not isinstance(start, Length):
+        return take(x, axis, arange(_clamped(start, size, 0), end, step))
+    if isinstance(size, int):
+        static([start or 0, end or 0])
+        kept = range(size)[slice(start, end, step)]
+        if not kept:
+            raise unsupported("makes an empty tensor", "remove the branch that has no elements")
+        return shifted(x, axis, kept.start, len(kept), step=step)
+    first, last = _clamped(start, size, 0), _clamped(end, size, size)
+    if length.rate(first) > 0:
+        raise not_streamable(
+            "keeps the last frames, which are only known at the end",
+            "return every frame and keep the latest one yourself",
+        )
+    if length.rate(last) == 0:
+        raise not_streamable(
+            "keeps only the first frames",
+            "return every frame; to extend an edge, use `F.pad` with mode='replicate'",
+        )
+    first = fixed_offset(first, "crops")
+    count = length.maximum((length.minimum(last, size) - first + step - 1) // step, 0)
+    return shifted(x, axis, first, count, step=step)
+
+
+@aten("narrow")
+def narrow(x: Operand, dim: int, start: Size, count: Size) -> Array:
+    first = _clamped(start, lift(x).shape[dim], 0)
+    return slice_axis(x, dim, first, first + count)
+
+
+@aten("select")
+def select(x: Array, dim: int, index: Size) -> Array:
+    if x.axis(dim) == x.time_axis:
+        raise not_streamable(
+            "keeps a single frame of the whole sequence",
+            "return every frame and keep the one you need yourself",
+        )
+    return narrow(x, dim, index, 1).squeeze(dim)
+
+
+@aten("split_with_sizes", "unsafe_split_with_sizes")
+def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Array]:
+    counts = static([*sizes, x.static_size(dim, "splits")])[:-1]
+    starts = itertools.accumulate(counts, initial=0)
+    return [narrow(x, dim, start, count) for start, count in zip(starts, counts, strict=False)]
+
+
+@aten("split", "unsafe_split")
+def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
+    if not isinstance(size, Sequence):
+        whole, rest = divmod(x.static_size(dim, "splits"), size)
+        size = [size] * whole + [rest] * bool(rest)
+    return split_with_sizes(x, size, dim)
+
+
+@aten("chunk", "unsafe_chunk")
+def chunk(x: Array, chunks: int, dim: int) -> list[Array]:
+    return split(x, -(-x.static_size(dim, "splits") // chunks), dim)
+
+
+@aten("unbind")
+def unbind(x: Array, dim: int) -> list[Array]:
+    return [select(x, dim, index) for index in range(x.static_size(dim, "loops"))]
+
+
+@aten("cat", "concat", "concatenate")
+def cat(operands: Sequence[Operand], dim: int) -> Array:
+    dtype = common_dtype(operands)
+    parts = [cast(x, dtype) for x in operands if not isinstance(x, np.ndarray) or x.size]
+    axis = parts[0].axis(dim)
+    if all(part.time_axis != axis for part in parts):
+        return join_static(parts, axis)
+    growing = [index for index, part in enumerate(parts) if length.rate(part.shape[axis]) > 0]
+    if len(growing) != 1:
+        raise not_streamable(
+            "puts one sequence after another", "join them on another axis, or use two streams"
+        )
+    x = parts[growing[0]]
+    for part in parts[growing[0] + 1 :]:
+        if (value := repeated_value(part)) is None:
+            raise unsupported("appends frames that differ from each other", "pad with one value")
+        x = pad_axis(x, axis, 0, part.shape[axis], float(value))
+    for part in reversed(parts[: growing[0]]):
+        value = repeated_value(part)
+        x = pad_axis(x, axis, part.shape[axis], 0, float(value or 0))
+        if value is None:
+            x = _overwrite_start(x.isolated(axis), axis, part)
+    return x
+
+
+def _overwrite_start(x: Array, axis: int, prefix: Array) -> Array:
+    count, at = prefix.static_size(axis, "prepends"), positions(x.frames)
+    early = (at < count).with_rank(x.rank).move(-1, axis)
+    return where(early, take(prefix, axis, at_most(at, count - 1)), x)
+
+
+@aten("stack")
+def stack(operands: Sequence[Operand], dim: int) -> Array:
+    return cat([lift(x).unsqueeze(dim) for x in operands], dim)
+
+
+@aten("slice_scatter")
+def slice_scatter(
+    x: Operand, new: Operand, dim: int, start: Size | None, end: Size | None, step: int
+) -> Array:
+    x, new = lift(x), cast(new, x.dtype if isinstance(x, Array | np.ndarray) else np.dtype(float))
+    axis, size = x.axis(dim), x.shape[dim]
+    if length.same(new.shape[axis], size):
+        return new
+    if isinstance(size, Length):
+        first = fixed_offset(_clamped(start, size, 0), "assigns")
+        if step != 1 or not length.same(_clamped(end, size, size), size):
+            raise unsupported("assigns to a part of time", "build the result with `F.pad`")
+        late = (positions(size) >= first).with_rank(x.rank).move(-1, axis)
+        return where(late, shifted(new, axis, -first, size, 0.0), x)
+    replaced = range(size)[slice(start, end, step)]
+    order = np.arange(size)
+    order[replaced] = size + np.arange(len(replaced))
+    return take(cat([x, new], axis), axis, lift(order))
+
+
+@aten("select_scatter")
+def select_scatter(x: Operand, new: Operand, dim: int, index: int) -> Array:
+    lift(x).static_size(dim, "assigns to one frame")
+    return slice_scatter(x, lift(new).unsqueeze(dim), dim, index, index + 1 or None, 1)
+
+
+@aten("diff")
+def diff(x: Array, order: int, dim: int, before: Operand | None, after: Operand | None) -> Array:
+    x = cat([part for part in (before, x, after) if part is not None], dim)
+    for _ in range(order):
+        x = slice_axis(x, dim, 1, None) - slice_axis(x, dim, None, -1)
+    return x
+
+
+@aten("pixel_shuffle")
+def pixel_shuffle(x: Array, factor: int) -> Array:
+    x = x.split(-3, -1, factor, factor)
+    return x.move(-3, -1).move(-4, -3).merge(-4, -3).merge(-2, -1)
+
+
+@aten("channel_shuffle")
+def channel_shuffle(x: Array, groups: int) -> Array:
+    return x.split(1, groups, -1).move(1, 2).merge(1, 2)
+
+
+_RESPELLINGS: dict[str, Callable[..., Any]] = {
+    # The importer casts each result to the dtype that it had offline.
+    "alias clone contiguous detach lift_fresh_copy to _to_copy type_as": lambda x, *_: lift(x),
+    "view.default reshape _unsafe_view": lambda x, shape: x.reshape(shape),
+    "view_as reshape_as": lambda x, other: lift(x).reshape(other.shape),
+    "expand_as": lambda x, other: expand(x, other.shape),
+    "copy": lambda x, new, *_: expand(new, x.shape),
+    "flatten": lambda x, first, last: x.merge(first, last),
+    "unflatten": lambda x, dim, sizes: x.split(dim, *sizes),
+    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
+    "permute": lambda x, order: x.permute(order),
+    "t numpy_T": lambda x: x.permute(range(x.rank)[::-1]),
+    "mT": lambda x: transpose(x, -1, -2),
+}
+for _names, _respelling in _RESPELLINGS.items():
+    aten(*_names.split())(_respelling)

@@ -1,0 +1,137 @@
+"""When each frame of each tensor can be computed.
+
+In tick `k`, a tensor computes its frames from `k * n - delay` up to `(k + 1) * n - delay`, where
+`n` is its frames per tick. A delay may be negative: padding exists before any input does.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tickwise.ir import TIME, Graph, Length, Node, Size, Tensor, Window, length
+from tickwise.ops.table import Role, role_of
+
+
+@dataclass(frozen=True)
+class Timing:
+    tick: int  # units of T per tick
+    lead: int  # empty slots before the input, so that a tick ends just as an output is ready
+    delays: dict[Tensor, int]
+    elastic: frozenset[Tensor]  # made of positions alone, and so available at any delay
+
+    def per_tick(self, tensor: Tensor) -> int:
+        assert tensor.frames is not None
+        return int(length.rate(tensor.frames) * self.tick)
+
+    @property
+    def first_tick(self) -> int:
+        """Ticks before 0 need no input; they run with the first push."""
+        return min(0, *(delay // self.per_tick(x) for x, delay in self.delays.items()))
+
+
+def last_tap(window: Window) -> int:
+    """How far past `j * stride` window `j` has to wait."""
+    reach = window.start + window.span - 1
+    if window.start < 0 and window.fill == "reflect":
+        return max(reach, -window.start)
+    return max(reach, 0) if window.start < 0 and window.fill == "replicate" else reach
+
+
+def _earliest_delay(frames: Size, per_tick: int, tick: int, lead: int) -> int:
+    """A frame cannot be withdrawn, so none is computed before it is known to exist."""
+    ticks_run = (TIME + lead) // tick
+    return int(length.every_value(ticks_run * per_tick - frames).max())
+
+
+def _delays(graph: Graph, tick: int, lead: int) -> Timing:
+    timing = Timing(tick, lead, {}, frozenset())
+    delays, elastic = timing.delays, set()
+    for x in graph.inputs:
+        if x.frames is not None:
+            delays[x] = int(length.rate(x.frames) * lead)
+    for node in graph.nodes:
+        y = node.outputs[0]
+        if y.frames is None:
+            continue
+        timed = [x for x in node.inputs if x.frames is not None]
+        role = role_of(node.op)
+        if role is Role.SOURCE:
+            delay = _earliest_delay(y.frames, timing.per_tick(y), tick, lead)
+        elif role is Role.WINDOW:
+            window = node.attrs["window"]
+            computable = (delays[timed[0]] + last_tap(window)) // window.stride
+            delay = max(computable, _earliest_delay(y.frames, timing.per_tick(y), tick, lead))
+        elif role is Role.UNFOLD:
+            delay = delays[timed[0]] * timed[0].frame[0]
+        else:
+            delay = max(delays[x] for x in [x for x in timed if x not in elastic] or timed)
+        if is_framewise(node) and elastic.issuperset(timed):
+            elastic.update(node.outputs)
+        delays.update(dict.fromkeys(node.outputs, delay))
+    return Timing(tick, lead, delays, frozenset(elastic))
+
+
+def is_framewise(node: Node) -> bool:
+    role = role_of(node.op)
+    return role not in (Role.WINDOW, Role.UNFOLD) and not scans_time(node)
+
+
+def scans_time(node: Node) -> bool:
+    return role_of(node.op) is Role.SCAN and node.attrs["axis"] == 0
+
+
+def schedule(graph: Graph) -> Timing:
+    """The smallest tick, and the largest lead that delays no output."""
+    tensors = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]
+    tick = math.lcm(*(x.frames.rate.denominator for x in tensors if isinstance(x.frames, Length)))
+    best, too_large = _delays(graph, tick, 0), tick
+    while too_large - best.lead > 1:
+        trial = _delays(graph, tick, (best.lead + too_large) // 2)
+        if all(trial.delays[y] <= best.delays[y] for y in graph.outputs):
+            best = trial
+        else:
+            too_large = trial.lead
+    return best
+
+
+def lookahead(timing: Timing, tensor: Tensor, reference: Tensor) -> int:
+    """The most frames of `reference` that arrive after a frame's own place, before it is ready."""
+    own, per_tick = timing.per_tick(tensor), timing.per_tick(reference)
+    first_of_tick = -timing.delays[tensor]
+    return max(0, per_tick - timing.delays[reference] - 1 - first_of_tick * per_tick // own)
+
+
+def receptive_field(graph: Graph, timing: Timing) -> int | None:
+    """The longest stretch of the first streamed input that one output frame depends on."""
+    streamed = [x for x in graph.inputs if x.frames is not None]
+    per_tick = timing.per_tick(streamed[0])
+    # For one tick's worth of frames: the first input frame read, and the end of the last.
+    spans: dict[Tensor, np.ndarray] = {}
+    for x in streamed:
+        edges = np.arange(timing.per_tick(x) + 1) * per_tick / timing.per_tick(x)
+        spans[x] = np.stack([edges[:-1], edges[1:]])
+
+    def at(x: Tensor, frames: np.ndarray) -> np.ndarray:
+        ticks, phases = np.divmod(frames, timing.per_tick(x))
+        return np.asarray(spans[x][:, phases] + ticks * per_tick)
+
+    for node in graph.nodes:
+        sources = [x for x in node.inputs if x in spans]
+        if not sources:
+            continue
+        if scans_time(node):
+            return None
+        frames = np.arange(timing.per_tick(node.outputs[0]))
+        if role_of(node.op) is Role.WINDOW:
+            window = node.attrs["window"]
+            first = window.start + frames * window.stride
+            reads = [at(sources[0], first), at(sources[0], first + window.span - 1)]
+        elif role_of(node.op) is Role.UNFOLD:
+            reads = [at(sources[0], frames // sources[0].frame[0])]
+        else:
+            reads = [spans[x] for x in sources]
+        span = np.stack([np.min(reads, axis=0)[0], np.max(reads, axis=0)[1]])
+        spans.update(dict.fromkeys(node.outputs, span))
+    widths = [np.diff(spans[y], axis=0).max() for y in graph.outputs if y in spans]
+    return math.ceil(max(widths, default=0))

@@ -1,0 +1,1 @@
+"""Programs, streams and pools: what users hold. Nothing here imports torch."""

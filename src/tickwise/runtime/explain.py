@@ -1,0 +1,72 @@
+"""What streaming made of each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from tickwise.ir import Kind, Tensor
+from tickwise.passes.timing import lookahead, scans_time
+from tickwise.runtime.interface import Interface
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    rate: Fraction  # its frames per input frame
+    lookahead: int  # input frames, up to and including this layer
+    state_bytes: int
+    kernels: tuple[str, ...]
+
+
+def first_streamed_input(interface: Interface) -> Tensor:
+    return next(x for x in interface.model.graph.inputs if x.frames is not None)
+
+
+def layers(interface: Interface) -> list[Layer]:
+    timing, reference = interface.program.timing, first_streamed_input(interface)
+    last = {
+        node.source: node.outputs[0]
+        for node in interface.model.graph.nodes
+        if node.outputs[0].frames is not None
+    }
+    kernels: dict[str, list[str]] = {name: [] for name in last}
+    for kernel in interface.engine.kernels:
+        for position, source in enumerate(kernel.sources):
+            kernels.get(source, []).append("fused" if position else kernel.description)
+    carries = [
+        (node.source, x.nbytes)
+        for node in interface.program.step.nodes
+        for x in node.inputs
+        if scans_time(node) and x.kind is Kind.VARIABLE
+    ]
+    found = [
+        Layer(
+            name,
+            Fraction(timing.per_tick(y), timing.per_tick(reference)),
+            lookahead(timing, y, reference),
+            interface.engine.history_bytes(name)
+            + sum(size for source, size in carries if source == name),
+            tuple(dict.fromkeys(kernels[name])),
+        )
+        for name, y in last.items()
+    ]
+    return [layer for layer in found if layer.kernels or layer.name not in ("input", "output")]
+
+
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[int] = ()
+) -> str:
+    """Plain aligned text; columns in `right` are flush right."""
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            (cell.rjust if i in right else cell.ljust)(widths[i]) for i, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

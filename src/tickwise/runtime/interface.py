@@ -1,0 +1,106 @@
+"""A compiled model's inputs, outputs and accepted lengths, shared by streams and pools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tickwise.backends.engine import Engine, Worker
+from tickwise.errors import BadInput
+from tickwise.ir.model import Model, Port
+from tickwise.passes.streamify import StepGraph
+from tickwise.runtime import ports
+from tickwise.runtime.ports import Flavour
+
+_MOST_MISSING_UNITS = 4096  # how far to search for a length that the model accepts
+
+
+@dataclass(frozen=True)
+class Interface:
+    model: Model
+    program: StepGraph
+    engine: Engine
+    flavour: Flavour  # of the example: used for results before any chunk has been seen
+
+    @cached_property
+    def streamed(self) -> list[Port]:
+        return [port for port in self.model.inputs if port.time_axis is not None]
+
+    def fixed_inputs(self, given: Sequence[Any]) -> list[Any]:
+        """Checked copies, which the caller can no longer change."""
+        fixed = [port for port in self.model.inputs if port.time_axis is None]
+        ports.check_count("fixed input", fixed, given)
+        for port, x in zip(fixed, given, strict=True):
+            ports.check(port, x)
+        return [
+            self.engine.join([self.engine.convert(x, p.dtype)[None]])[0, ...]
+            for p, x in zip(fixed, given, strict=True)
+        ]
+
+    def units(self, frames: Sequence[int]) -> int:
+        """The units of T in chunks of these lengths, one for each streamed input."""
+        rates = self.program.input_rates
+        units = frames[0] // rates[0]
+        if any(count != units * rate for count, rate in zip(frames, rates, strict=True)):
+            wanted = (
+                "the same length"
+                if set(rates) == {1}
+                else f"lengths that are one multiple of {rates}"
+            )
+            raise BadInput(f"expected chunks of {wanted}, got {tuple(frames)}")
+        return units
+
+    def chunks(self, given: Sequence[Any]) -> tuple[list[Any], int]:
+        """One stream's chunks with time first, and their units."""
+        ports.check_count("chunk", self.streamed, given)
+        pairs = list(zip(self.streamed, given, strict=True))
+        units = self.units([ports.check(port, x) for port, x in pairs])
+        return [
+            ports.move_axis(self.engine.convert(x, p.dtype), p.time_axis or 0, 0) for p, x in pairs
+        ], units
+
+    def check_limit(self, total: int) -> None:
+        limit, rate = self.model.limit, self.program.input_rates[0]
+        if limit is not None and total > limit.total:
+            raise BadInput(
+                f"this chunk would bring the stream to {total * rate} frames, but it can take "
+                f"{limit.total * rate}: {limit.cause}. Flush or reset the stream first"
+            )
+
+    def has_tail(self, total: int) -> bool:
+        """False if a stream of this length has no result; raises if none would be right."""
+        requirements = self.model.requirements
+        broken = [need for need in requirements if not need.holds(total)]
+        if total == 0 or not broken:
+            return total > 0
+        if broken[0].too_short and not any(self.program.emitted(total)):
+            return False
+        rate = self.program.input_rates[0]
+        later = range(total + 1, total + _MOST_MISSING_UNITS)
+        enough = next((t for t in later if all(need.holds(t) for need in requirements)), None)
+        more = "more" if enough is None else f"{(enough - total) * rate} more"
+        raise BadInput(
+            f"the input cannot end after {total * rate} frames: {broken[0].source} needs "
+            f"{broken[0].need}. Push {more} (silence will do), or reset the stream"
+        )
+
+    def tail(self, worker: Worker, handle: int, total: int) -> list[Any]:
+        """Ends a stream, which must be started again before any further use."""
+        if self.has_tail(total):
+            return worker.advance(np.array([handle], np.uint64), [], None)[0]
+        return [np.empty((0, *port.frame), port.dtype) for port in self.model.outputs]
+
+    def laid_out(self, outputs: Sequence[Any]) -> list[Any]:
+        return [
+            ports.move_axis(y, 0, p.time_axis or 0)
+            for p, y in zip(self.model.outputs, outputs, strict=True)
+        ]
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        return results[0] if self.model.pack is None else self.model.pack(results)
+
+    def result(self, outputs: Sequence[Any], flavour: Flavour) -> Any:
+        """Outputs with time first, as the model would have returned them."""
+        return self.packed([ports.as_flavour(y, flavour) for y in self.laid_out(outputs)])

@@ -1,0 +1,178 @@
+"""Many independent streams that share weights and are computed together."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import BadInput
+from tickwise.ir.model import Port
+from tickwise.runtime import ports
+from tickwise.runtime.interface import Interface
+from tickwise.runtime.team import Team
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    inputs: list[Any]  # time first, one stream after another
+    units: np.ndarray
+    flavour: ports.Flavour
+    stacked: bool
+
+
+class Pool:
+    """Streams that open and close at any time, of which any subset is pushed in one call.
+
+    Made by `Program.pool`. Calls from several threads take turns.
+
+    >>> pool = tw.compile(torch.nn.AvgPool1d(2), torch.zeros(1, 8)).pool()
+    >>> a, b = pool.open(), pool.open()
+    >>> pool.push([a, b], [torch.tensor([[1.0, 3.0]]), torch.tensor([[5.0]])])
+    [tensor([[2.]]), tensor([], size=(1, 0))]
+    """
+
+    def __init__(self, interface: Interface, threads: int) -> None:
+        self._interface = interface
+        self._states = interface.engine.states("pool")
+        self._team = Team([self._states.worker() for _ in range(threads)], interface)
+        self._handles: dict[int, int] = {}
+        self._fixed: dict[int, list[Any]] = {}
+        self._ids = itertools.count()  # never reused, so that a closed id stays an error
+        self._latest: tuple[list[int], np.ndarray] | None = None
+        self._flavour = interface.flavour
+        self._lock = threading.Lock()
+
+    def open(self, *fixed: Any) -> int:
+        """Start a stream, given the inputs that are fixed for it, and return its id."""
+        own = self._interface.fixed_inputs(fixed)
+        with self._lock:
+            handle, stream = self._states.acquire(), next(self._ids)
+            self._team.leader.start(handle, own)
+            self._handles[stream], self._fixed[stream] = handle, own
+            return stream
+
+    def push(self, ids: Iterable[int], *chunks: Any) -> Any:
+        """Feed these streams; `result[i]` is what stream `ids[i]` would return alone.
+
+        For each streamed input, pass a list with one chunk of any length per id, or one array with
+        the streams on axis 0 (a new axis, or in place of a batch axis of size 1). The result is a
+        list, or one array with a new axis 0 if an array was pushed and all results are as long.
+        """
+        interface = self._interface
+        with self._lock:
+            handles = self._look_up(ids)
+            given = self._check(chunks, len(handles))
+            if not len(handles):
+                return []
+            if interface.model.limit is not None:
+                for handle, units in zip(handles.tolist(), given.units.tolist(), strict=True):
+                    interface.check_limit(self._states.received(handle) + units)
+            outputs, frames = self._team.advance(handles, given.inputs, given.units)
+            self._flavour = given.flavour
+        return self._results(outputs, frames, given)
+
+    def close(self, id: int) -> Any:
+        """End a stream and return its remaining frames."""
+        with self._lock:
+            handle = int(self._look_up([id])[0])
+            tail = self._interface.tail(self._team.leader, handle, self._states.received(handle))
+            del self._handles[id], self._fixed[id]
+            self._latest = None
+            self._states.release(handle)
+            return self._interface.result(tail, self._flavour)
+
+    def reset(self, id: int) -> None:
+        """Make a stream forget its input so far. Its id and fixed inputs stay."""
+        with self._lock:
+            self._team.leader.start(int(self._look_up([id])[0]), self._fixed[id])
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Pool cannot be copied or pickled; make another with `program.pool()`")
+
+    def _look_up(self, ids: Any) -> np.ndarray:
+        try:
+            listed = list(map(operator.index, ids.tolist() if ports.is_array(ids) else ids))
+        except TypeError:
+            raise BadInput(f"expected stream ids as returned by `open`, got {ids!r:.80}") from None
+        if self._latest is not None and self._latest[0] == listed:
+            return self._latest[1]
+        try:
+            handles = np.fromiter(map(self._handles.__getitem__, listed), np.uint64, len(listed))
+        except KeyError as missing:
+            raise BadInput(f"stream {missing} is not open in this pool") from None
+        if len(set(listed)) < len(listed):
+            repeated = next(a for a, b in itertools.pairwise(sorted(listed)) if a == b)
+            raise BadInput(f"stream {repeated} is listed twice; join its chunks instead")
+        self._latest = listed, handles
+        return handles
+
+    def _check(self, chunks: Sequence[Any], streams: int) -> _Chunks:
+        interface = self._interface
+        if len(chunks) == 1 < len(interface.streamed) and isinstance(chunks[0], tuple | list):
+            # One argument for several inputs: a tuple of chunks per stream, or an array per input.
+            nested = all(
+                isinstance(item, tuple) and len(item) == len(interface.streamed)
+                for item in chunks[0]
+            )
+            chunks = (
+                [[item[i] for item in chunks[0]] for i in range(len(interface.streamed))]
+                if nested
+                else chunks[0]
+            )
+        ports.check_count("chunk argument", interface.streamed, chunks)
+        for given in chunks:
+            if not (isinstance(given, list | tuple) or (ports.is_array(given) and given.ndim)):
+                raise BadInput(f"expected an array or a list of chunks, got {type(given).__name__}")
+            if len(given) != streams:
+                raise BadInput(f"expected a chunk for each of {streams} ids, got {len(given)}")
+        if not streams:
+            return _Chunks([], np.zeros(0, np.int64), self._flavour, False)
+        inputs, lengths = zip(*map(self._joined, interface.streamed, chunks), strict=True)
+        units = lengths[0] // interface.program.input_rates[0]
+        for counts, rate in zip(lengths, interface.program.input_rates, strict=True):
+            if (rate > 1 or len(lengths) > 1) and (
+                wrong := np.flatnonzero(counts != units * rate)
+            ).size:
+                interface.units([int(counts[wrong[0]]) for counts in lengths])
+        stacked = ports.is_array(chunks[0])
+        return _Chunks(
+            list(inputs), units, ports.flavour_of(chunks[0] if stacked else chunks[0][0]), stacked
+        )
+
+    def _joined(self, port: Port, given: Any) -> tuple[Any, np.ndarray]:
+        engine, axis = self._interface.engine, port.time_axis or 0
+        if not ports.is_array(given):
+            lengths = np.array([ports.check(port, chunk) for chunk in given], np.int64)
+            joined = engine.join([engine.convert(chunk, port.dtype) for chunk in given], axis)
+            return ports.move_axis(joined, axis, 0), lengths
+        if given.ndim == len(port.frame) + 1 and axis > 0 and port.frame[0] == 1:
+            given = given[:, None]
+        ports.check_values(port, given)
+        frames = ports.check(port, given[0, ...])
+        moved = ports.move_axis(engine.convert(given, port.dtype), axis + 1, 1)
+        return moved.reshape(len(given) * frames, *port.frame), np.full(
+            len(given), frames, np.int64
+        )
+
+    def _results(self, outputs: Sequence[Any], frames: np.ndarray, given: _Chunks) -> Any:
+        interface, columns = self._interface, []
+        for port, y, counts in zip(interface.model.outputs, outputs, frames.T, strict=True):
+            axis = port.time_axis or 0
+            if counts.min() == counts.max():
+                each = y.reshape(len(counts), int(counts[0]), *port.frame)
+                columns.append(ports.as_flavour(ports.move_axis(each, 1, axis + 1), given.flavour))
+            else:
+                laid_out, before = ports.move_axis(y, 0, axis), (slice(None),) * axis
+                edges = itertools.pairwise([0, *counts.cumsum().tolist()])
+                columns.append(
+                    [ports.as_flavour(laid_out[(*before, slice(*e))], given.flavour) for e in edges]
+                )
+        if interface.model.pack is not None:
+            return [interface.packed(results) for results in zip(*columns, strict=True)]
+        return columns[0] if given.stacked else list(columns[0])

@@ -1,0 +1,110 @@
+"""A compiled model."""
+
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import BadInput
+from tickwise.passes import timing
+from tickwise.runtime import explain, ports
+from tickwise.runtime.interface import Interface
+from tickwise.runtime.pool import Pool
+from tickwise.runtime.stream import Stream
+
+
+class Program:
+    """Made by `tw.compile`. It never changes, and any number of streams and threads share it.
+
+    With several inputs or outputs, figures in frames refer to the first of each.
+    """
+
+    def __init__(self, interface: Interface, sample_rate: float | None) -> None:
+        self._interface, self._sample_rate = interface, sample_rate
+        self._reference = explain.first_streamed_input(interface)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The whole sequence at once. Takes every input, in the model's order."""
+        interface = self._interface
+        ports.check_count("input", interface.model.inputs, inputs)
+        pairs = list(zip(interface.model.inputs, inputs, strict=True))
+        streamed = [x for port, x in pairs if port.time_axis is not None]
+        fixed = interface.fixed_inputs([x for port, x in pairs if port.time_axis is None])
+        chunks, units = interface.chunks(streamed)
+        interface.check_limit(units)
+        states = interface.engine.states("long input", units)
+        worker, handle = states.worker(), states.acquire()
+        worker.start(handle, fixed)
+        body = worker.advance(np.array([handle], np.uint64), chunks, np.array([units], np.int64))[0]
+        tails = interface.tail(worker, handle, units)
+        whole = [
+            interface.engine.join([y, tail]) if len(tail) else y
+            for y, tail in zip(body, tails, strict=True)
+        ]
+        return interface.result(whole, ports.flavour_of(streamed[0]))
+
+    def stream(self, *fixed: Any) -> Stream:
+        """A fresh stream, given the inputs that have no time axis."""
+        return Stream(self._interface, self._interface.engine.states("stream"), fixed)
+
+    def pool(self, threads: int = 1) -> Pool:
+        """An empty pool, whose pushes use up to `threads` cores."""
+        if not isinstance(threads, int) or threads < 1:
+            raise BadInput(f"threads: expected a positive int, got {threads!r}")
+        return Pool(self._interface, threads)
+
+    @property
+    def lookahead(self) -> int:
+        """The most input frames that arrive after an output frame's own before it is returned."""
+        schedule, outputs = self._interface.program.timing, self._interface.model.graph.outputs
+        return max(timing.lookahead(schedule, y, self._reference) for y in outputs)
+
+    @property
+    def ratio(self) -> Fraction:
+        """Output frames per input frame."""
+        program = self._interface.program
+        return Fraction(program.step.outputs[0].rows, program.inputs[0].rows)
+
+    @cached_property
+    def receptive_field(self) -> int | None:
+        """The input frames that one output frame depends on; None if that is all the past."""
+        model = self._interface.model
+        return (
+            None
+            if model.remembers_all
+            else timing.receptive_field(model.graph, self._interface.program.timing)
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        """What one stream keeps between pushes."""
+        return self._interface.engine.state_bytes
+
+    def explain(self) -> str:
+        """A table by layer: rate, look-ahead, state and kernels."""
+        rows = [
+            (
+                layer.name,
+                layer.rate,
+                layer.lookahead,
+                f"{layer.state_bytes:,}",
+                ", ".join(layer.kernels) or "-",
+            )
+            for layer in explain.layers(self._interface)
+        ]
+        header = ("layer", "rate", "look-ahead", "state bytes", "kernels")
+        return f"{explain.table(header, rows, right=(1, 2, 3))}\n\n{self._summary()}"
+
+    def _summary(self) -> str:
+        seconds = (
+            f" ({1000 * self.lookahead / self._sample_rate:.3g} ms)" if self._sample_rate else ""
+        )
+        field = "unbounded" if self.receptive_field is None else self.receptive_field
+        return (
+            f"ratio {self.ratio}, look-ahead {self.lookahead}{seconds}, receptive field {field}, "
+            f"{self.state_bytes:,} bytes of state per stream"
+        )
+
+    def __repr__(self) -> str:
+        return f"<tickwise.Program: {self._summary()}>"

@@ -1,0 +1,116 @@
+"""The law on random networks. For a long run: `python tests/test_random_networks.py FIRST STOP`."""
+
+import itertools
+import math
+import random
+import sys
+import traceback
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from law import assert_equal, offline, pieces, random_cuts
+from networks import MAX_LENGTH, Network
+
+import tickwise as tw
+
+
+def accepted(model, x):
+    """The offline result, or None for a length that the model rejects."""
+    try:
+        return offline(model, x)
+    except (RuntimeError, ValueError):
+        return None
+
+
+def final_frames(model, x, stride):
+    """How many output frames are the same however the input goes on, or if it ends here."""
+    futures = [*range(2 * stride + 8), 150]
+    outputs = [
+        accepted(model, torch.cat([x, torch.full((*x.shape[:2], n), math.nan)], -1))
+        for n in futures
+    ]
+    if outputs[0] is None:
+        return 0
+    outputs = [y for y in outputs if y is not None]
+    count = min(y.shape[-1] for y in outputs)
+    agree = torch.stack([y[..., :count] == outputs[0][..., :count] for y in outputs])
+    return int(agree.flatten(0, -2).all(0).cumprod(0).sum())
+
+
+def check_latency(model, program, x, cuts, parts, choices):
+    stride = program._interface.program.timing.tick
+    pushed = list(itertools.accumulate(cuts))
+    returned = list(itertools.accumulate(part.shape[-1] for part in parts))
+    for frames, count in zip(pushed, returned, strict=False):
+        if frames:
+            assert count >= math.floor((frames - program.lookahead - 1) * program.ratio) + 1
+    if not model.waits_longer:
+        index = choices.randrange(len(cuts))
+        whole = pushed[index] // stride * stride
+        assert returned[index] >= (final_frames(model, x[..., :whole], stride) if whole else 0)
+
+
+def check_network(seed):
+    model, choices = Network(seed), random.Random(seed)
+    example = next(
+        x
+        for n in (choices.randint(1, 60), 120, 360)
+        if accepted(model, x := model.signal(n)) is not None and offline(model, x).numel()
+    )
+    chunk = choices.choice([None, 1, choices.randint(2, 40)])
+    for backend in ("native", "torch"):
+        program = tw.compile(model, example, backend=backend, chunk=chunk, max_length=MAX_LENGTH)
+        stream = program.stream()
+        for frames in (choices.randint(1, 6), choices.randint(7, 30), choices.randint(31, 130)):
+            x = model.signal(frames)
+            if (expected := accepted(model, x)) is None:
+                continue
+            cuts = random_cuts(choices, frames)
+            parts = pieces(stream, x, cuts)
+            assert_equal(torch.cat(parts, -1), expected)
+            check_latency(model, program, x, cuts, parts, choices)
+        if backend == "native" and seed % 4 == 0:
+            check_pool(model, program.pool(), choices)
+
+
+def check_pool(model, pool, choices):
+    inputs = [model.signal(choices.randint(20, 70)) for _ in range(9)]
+    inputs = {pool.open(): x for x in inputs if accepted(model, x) is not None}
+    left, parts = dict(inputs), {stream: [] for stream in inputs}
+    while left:
+        ids = choices.sample(sorted(left), choices.randint(1, len(left)))
+        sizes = [choices.choice([0, 1, 1, 3, 11]) for _ in ids]
+        results = pool.push(ids, [left[i][..., :n] for i, n in zip(ids, sizes, strict=True)])
+        for stream, size, result in zip(ids, sizes, results, strict=True):
+            parts[stream].append(result)
+            left[stream] = left[stream][..., size:]
+            if not left[stream].numel():
+                parts[stream].append(pool.close(stream))
+                del left[stream]
+    for stream, x in inputs.items():
+        assert_equal(torch.cat(parts[stream], -1), offline(model, x))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("share", range(4))
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**20))
+def test_any_network_and_chunking_matches_offline(share, seed):
+    check_network(seed + share * 2**20)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), 0
+    for number in seeds:
+        try:
+            check_network(number)
+        except Exception:
+            failed += 1
+            print(f"seed {number} {Network(number).names}\n{traceback.format_exc(-2)}", flush=True)
+    print(f"{len(seeds) - failed} passed, {failed} failed")
+    sys.exit(bool(failed))
