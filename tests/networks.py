@@ -76,6 +76,7 @@ class Maker:
     def block(self, channels, keeping_length=False):
         kinds = [self.causal, self.same, self.pointwise, self.norm, self.recurrent, self.branches]
         kinds += [self.running, self.attention, self.linear, self.over_frequency, self.unet]
+        kinds += [self.shifted]
         if not keeping_length:
             kinds += [self.conv, self.conv, self.transposed, self.upsample, self.pool, self.pad]
             kinds += [self.crop, self.unfold, self.fold, self.spatial, self.spatial, self.embed]
@@ -149,6 +150,18 @@ class Maker:
         kept = slice(self.between(0, 3), self.pick(None, -1, -3), self.stride())
         return Apply(lambda x: x[..., kept]), channels
 
+    def shifted(self, channels):
+        """A crop that is padded again, beside the frames that it dropped."""
+        start, drop = self.between(0, 2), self.between(1, 2)
+        left = self.between(0, start + drop)
+
+        def apply(x):
+            x = F.pad(x, (0, start + drop)).tanh()
+            moved = F.pad(x[..., start:-drop], (left, start + drop - left), value=0.3)
+            return (x * moved)[..., : -start - drop]
+
+        return Apply(apply), channels
+
     def unfold(self, channels):
         size, step = self.between(1, 4), self.stride()
         return Apply(
@@ -158,6 +171,7 @@ class Maker:
     def fold(self, channels):
         if channels % 2 == 0 and self.rate < 3 and self.pick(True, False):
             self.rate *= 2
+            self.waits_longer = True  # half a frame may be final before the other half
             return on_frames(Apply(lambda x: x.reshape(len(x), -1, channels // 2))), channels // 2
         size = self.stride()
 

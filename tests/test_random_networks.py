@@ -1,5 +1,6 @@
 """The law on random networks. For a long run: `python tests/test_random_networks.py FIRST STOP`."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -15,6 +16,7 @@ from law import assert_equal, offline, pieces, random_cuts
 from networks import MAX_LENGTH, Network
 
 import tickwise as tw
+from tickwise.backends.torch.engine import TorchEngine
 
 
 def accepted(model, x):
@@ -49,8 +51,15 @@ def check_latency(model, program, x, cuts, parts, choices):
             assert count >= math.floor((frames - program.lookahead - 1) * program.ratio) + 1
     if not model.waits_longer:
         index = choices.randrange(len(cuts))
+        # Skips the very start, where a frame of pure padding can be known early.
         whole = pushed[index] // stride * stride
-        assert returned[index] >= (final_frames(model, x[..., :whole], stride) if whole else 0)
+        assert returned[index] >= (final_frames(model, x[..., :whole], stride) if whole > 8 else 0)
+
+
+def on_torch(program):
+    """The same program on the other back end. Capturing again would double the test's time."""
+    engine = TorchEngine(program._interface.program, "cpu")
+    return tw.Program(dataclasses.replace(program._interface, engine=engine), None)
 
 
 def check_network(seed):
@@ -61,8 +70,8 @@ def check_network(seed):
         if accepted(model, x := model.signal(n)) is not None and offline(model, x).numel()
     )
     chunk = choices.choice([None, 1, choices.randint(2, 40)])
-    for backend in ("native", "torch"):
-        program = tw.compile(model, example, backend=backend, chunk=chunk, max_length=MAX_LENGTH)
+    native = tw.compile(model, example, chunk=chunk, max_length=MAX_LENGTH)
+    for program in (native, on_torch(native)):
         stream = program.stream()
         for frames in (choices.randint(1, 6), choices.randint(7, 30), choices.randint(31, 130)):
             x = model.signal(frames)
@@ -72,8 +81,8 @@ def check_network(seed):
             parts = pieces(stream, x, cuts)
             assert_equal(torch.cat(parts, -1), expected)
             check_latency(model, program, x, cuts, parts, choices)
-        if backend == "native" and seed % 4 == 0:
-            check_pool(model, program.pool(), choices)
+    if seed % 4 == 0:
+        check_pool(model, native.pool(), choices)
 
 
 def check_pool(model, pool, choices):

@@ -1,7 +1,7 @@
 """The geometry of a sliding window, the only way in which one frame reads another."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 # What a window reads outside the signal. None: anything, because its reader never uses it.
 Fill: TypeAlias = float | Literal["reflect", "replicate"] | None
@@ -20,3 +20,7 @@ class Window:
     @property
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
+
+    def count(self, entries: Any, right: Any = 0) -> Any:
+        """How many whole windows fit on an axis that has `right` entries of padding."""
+        return (entries + right - self.start - self.span) // self.stride + 1

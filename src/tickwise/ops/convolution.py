@@ -1,4 +1,4 @@
-"""Convolution, transposed convolution and pooling: windows, then a product or a reduction."""
+"""Convolution and transposed convolution: windows, then a product."""
 
 import math
 from collections.abc import Sequence
@@ -6,44 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, Fill, Length, Size, Window, length
-from tickwise.ops.array import Array, Operand, known_value, lift, static
+from tickwise.ir import FLOAT, Length, Size, Window
+from tickwise.ops.array import Array, Operand, known_value
 from tickwise.ops.builder import current
 from tickwise.ops.linear import contract
-from tickwise.ops.pointwise import div, mul
-from tickwise.ops.primitives import Reduction
-from tickwise.ops.reductions import reduce
-from tickwise.ops.shapes import cat
+from tickwise.ops.patches import patches, per_axis
 from tickwise.ops.table import aten
-from tickwise.ops.windows import before_time_pad, filled, shifted, window_count, windows
-
-
-def _per_axis(values: int | Sequence[Size], rank: int) -> list[int]:
-    given = [values] if isinstance(values, int) else static(values)
-    return given * rank if len(given) == 1 else given
-
-
-def _patches(x: Array, geometry: Sequence[Window], counts: Sequence[Size], fill: Fill) -> Array:
-    """Slide one window over each of the last axes; their taps become as many new last axes."""
-    first = x.rank - len(geometry)
-    slides = dict(enumerate(zip(geometry, counts, strict=True), first))
-    x, redo_time_pad = before_time_pad(x, fill)
-    if x.time_axis != first - 1:
-        x = x.innermost(first - 1)
-    for axis, (window, count) in slides.items():
-        reach = (count - 1) * window.stride + window.span
-        size = x.shape[axis]
-        if isinstance(size, int) and (window.start < 0 or static([reach])[0] + window.start > size):
-            x = shifted(x, axis, window.start, reach, fill)
-            slides[axis] = Window(window.size, window.stride, window.dilation), count
-    x = redo_time_pad(x)
-    # Time first: its history then holds plain frames rather than overlapping patches.
-    order = sorted(slides, key=lambda axis: axis != x.time_axis)
-    rank = x.rank
-    for axis in order:
-        x = windows(x, axis, *slides[axis])
-    return x.permute([*range(rank), *(rank + order.index(axis) for axis in slides)])
+from tickwise.ops.windows import shifted, window_count
 
 
 def _without_dead_taps(window: Window, count: Size, size: Size) -> tuple[Window, slice]:
@@ -72,12 +41,12 @@ def _correlate(
     ]
     weight = np.moveaxis(weight[(..., *(kept for _, kept in trimmed))], 1, -1)
     taps = range(x.rank, x.rank + rank)
-    patches = _patches(x, [window for window, _ in trimmed], counts, 0.0)
+    taken = patches(x, [window for window, _ in trimmed], counts, 0.0)
     # The time taps go first, because the others often merge with the channels into one run.
     order = sorted(range(rank), key=lambda i: x.rank - rank + i != x.time_axis)
     weight = weight.transpose(0, *(i + 1 for i in order), rank + 1)
     axes = [*(taps[i] for i in order), x.rank - rank - 1]
-    return contract(patches, axes, weight, bias, groups).squeeze(*taps)
+    return contract(taken, axes, weight, bias, groups).squeeze(*taps)
 
 
 def _parameters(weight: Operand, bias: Operand | None) -> tuple[np.ndarray, np.ndarray | None]:
@@ -98,13 +67,13 @@ def conv(
     rank = kernel.ndim - 2
     geometry, counts = [], []
     for i, (step, gap) in enumerate(
-        zip(_per_axis(stride, rank), _per_axis(dilation, rank), strict=True)
+        zip(per_axis(stride, rank), per_axis(dilation, rank), strict=True)
     ):
         taps = kernel.shape[2 + i]
         if isinstance(padding, str):
             total = (taps - 1) * gap if padding == "same" else 0
         else:
-            total = 2 * _per_axis(padding, rank)[i]
+            total = 2 * per_axis(padding, rank)[i]
         geometry.append(Window(taps, step, gap, -(total // 2), 0.0))
         counts.append(window_count(x.shape[i - rank], geometry[-1], total - total // 2))
     return _correlate(x, kernel, offsets, geometry, counts, groups)
@@ -125,7 +94,7 @@ def conv_transpose(
     kernel, offsets = _parameters(weight, bias)
     rank = kernel.ndim - 2
     strides, crops, extras, gaps = (
-        _per_axis(values, rank) for values in (stride, padding, output_padding, dilation)
+        per_axis(values, rank) for values in (stride, padding, output_padding, dilation)
     )
     geometry, counts, sizes = [], [], []
     for i, (step, crop, extra, gap) in enumerate(zip(strides, crops, extras, gaps, strict=True)):
@@ -188,93 +157,8 @@ def convolution(x: Array, weight: Operand, bias: Operand | None, *options: Any) 
 def im2col(x: Array, *options: Sequence[int]) -> Array:
     geometry = [
         Window(size, step, gap, -pad, 0.0)
-        for size, gap, pad, step in zip(*(_per_axis(option, 2) for option in options), strict=True)
+        for size, gap, pad, step in zip(*(per_axis(option, 2) for option in options), strict=True)
     ]
     counts = [window_count(n, w, -w.start) for n, w in zip(x.shape[-2:], geometry, strict=True)]
-    patches = _patches(x, geometry, counts, 0.0)
-    return patches.move(-1, -4).move(-1, -4).merge(-5, -3).merge(-2, -1)
-
-
-def _pool_geometry(
-    x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, fill: Fill
-) -> tuple[list[Window], list[Size]]:
-    if not isinstance(size, int) and any(isinstance(n, Length) for n in size):
-        raise _pools_all_time()
-    options = (_per_axis(option, rank) for option in (size, stride or size, dilation, padding))
-    geometry = [
-        Window(k, step, gap, -pad, fill) for k, step, gap, pad in zip(*options, strict=True)
-    ]
-    counts = []
-    for entries, window in zip(x.shape[-rank:], geometry, strict=True):
-        right = -window.start
-        if ceil:  # a last, partial window counts if it starts before the right padding
-            right = min(right + window.stride, window.span) - 1
-        counts.append(window_count(entries, window, right))
-    return geometry, counts
-
-
-def _pool(x: Array, how: Reduction, geometry: Sequence[Window], counts: Sequence[Size]) -> Array:
-    if x.dtype.kind != "f":
-        raise unsupported("pools integers", "convert them with `.float()` first")
-    taps = range(x.rank, x.rank + len(geometry))
-    return reduce(how, [_patches(x, geometry, counts, geometry[0].fill)], taps).squeeze(*taps)
-
-
-def max_pool(rank: int, x: Array, *options: Any) -> Array:
-    size, stride, padding, dilation, ceil = options
-    return _pool(
-        x, "max", *_pool_geometry(x, rank, size, stride, padding, dilation, ceil, -math.inf)
-    )
-
-
-def avg_pool(rank: int, x: Array, *options: Any) -> Array:
-    size, stride, padding, ceil, counts_padding, divisor = (*options, None)[:6]
-    geometry, counts = _pool_geometry(x, rank, size, stride, padding, 1, ceil, 0.0)
-    y = _pool(x, "sum", geometry, counts)
-    if divisor is not None:
-        return mul(y, 1 / divisor)
-    scale = 1.0
-    for i, (window, count) in enumerate(zip(geometry, counts, strict=True)):
-        counted = -window.start if counts_padding else 0
-        if not ceil and (counts_padding or window.start == 0):
-            scale /= window.size
-            continue
-        ones = filled([x.shape[i - rank] + 2 * counted], 1, FLOAT)
-        inside = Window(window.size, window.stride, 1, window.start + counted, 0.0)
-        taps = reduce("sum", [windows(ones, 0, inside, count)], [1])
-        y = div(y, taps.reshape([-1, *[1] * (rank - 1 - i)]))
-    return y if scale == 1 else mul(y, scale)
-
-
-def _pools_all_time() -> Exception:
-    return not_streamable(
-        "pools over all time", "pool over a sliding window, or use a cumulative mean (cumsum)"
-    )
-
-
-def adaptive_pool(how: Reduction, x: Array, sizes: Sequence[Size]) -> Array:
-    for axis, wanted in enumerate(sizes, x.rank - len(sizes)):
-        size = x.shape[axis]
-        if length.same(size, wanted):
-            continue
-        if isinstance(size, Length) or isinstance(wanted, Length):
-            raise _pools_all_time()
-        if size % wanted == 0:
-            bins = [(Window(size // wanted, size // wanted), wanted)]
-        else:
-            edges = [(i * size // wanted, -(-(i + 1) * size // wanted)) for i in range(wanted)]
-            bins = [(Window(stop - start, start=start), 1) for start, stop in edges]
-        parts = []
-        for window, count in bins:
-            part = reduce(how, [windows(x, axis, window, count)], [x.rank]).squeeze(-1)
-            parts.append(mul(part, 1 / window.size) if how == "sum" else part)
-        x = cat(parts, axis)
-    return x
-
-
-for _rank in (1, 2, 3):
-    aten(f"avg_pool{_rank}d")(lambda *a, rank=_rank: avg_pool(rank, *a))
-    aten(f"max_pool{_rank}d")(lambda *a, rank=_rank: max_pool(rank, *a))
-    aten(f"max_pool{_rank}d_with_indices")(lambda *a, rank=_rank: [max_pool(rank, *a)])
-    aten(f"adaptive_avg_pool{_rank}d")(lambda x, sizes: adaptive_pool("sum", x, sizes))
-    aten(f"adaptive_max_pool{_rank}d")(lambda x, sizes: [adaptive_pool("max", lift(x), sizes)])
+    taken = patches(x, geometry, counts, 0.0)
+    return taken.move(-1, -4).move(-1, -4).merge(-5, -3).merge(-2, -1)

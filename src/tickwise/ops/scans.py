@@ -1,7 +1,6 @@
 """Recurrences along time or along a static axis: RNN, GRU, LSTM and running totals."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 

@@ -169,7 +169,7 @@ for _rank in "123":
 
 def window_count(size: Size, window: Window, right: Size = 0) -> Size:
     """How many whole windows fit, given `right` entries of padding."""
-    count = (size + right - window.start - window.span) // window.stride + 1
+    count: Size = window.count(size, right)
     current().require(count - 1, "enough frames for one window", too_short=True)
     return count
 

@@ -98,6 +98,7 @@ class _Streamifier:
         self.builder = Builder()
         self.tick, self.end = Tensor(1, (), INDEX), Tensor(1, (), INDEX)
         self.producers = {y: node for node in graph.nodes for y in node.outputs}
+        self.readers = graph.readers()
         self.versions: dict[tuple[Tensor, int], Tensor] = {}  # by offline tensor and delay
         self.histories: dict[tuple[Tensor, str], Tensor] = {}  # by offline tensor and fill
         self.first_values: dict[Tensor, Tensor] = {}
@@ -204,14 +205,27 @@ class _Streamifier:
         if start < 0 or window.fill is not None:
             history = self.history(x, window.fill)
             current, start = history, start + history.rows - current.rows
-        elif start == 0 and window.size == window.stride == window.span:
-            return (
-                current
-                if window.size == 1
-                else self.builder.emit(primitives.RESHAPE, [current], result)
-            )
+        elif start == 0 and window.size == window.stride == window.span and self.may_alias(read):
+            if window.size == 1:
+                return current
+            return self.builder.emit(primitives.RESHAPE, [current], result)
         geometry = dataclasses.replace(window, start=start, fill=None)
         return self.builder.emit(primitives.TAPS, [current], result, window=geometry)
+
+    def may_alias(self, read: _Read) -> bool:
+        """Whether a read of this tick's frames can be the tensor itself.
+
+        Padding is later written in place around what a crop keeps, so nothing else may need the
+        frames that it drops.
+        """
+        x, window = read.tensor, read.window
+        if window.start == 0 and length.same(read.frames * window.stride, x.frames or 0):
+            return True
+        computed = x in self.producers and role_of(self.producers[x].op) in (
+            Role.POINTWISE,
+            Role.TILED,
+        )
+        return computed and len(self.readers[x]) == 1 and x not in self.graph.outputs
 
     def history(self, x: Tensor, fill: Fill) -> Tensor:
         """The recent frames of `x`, then this tick's. Readers share it if their fills agree."""

@@ -102,11 +102,13 @@ def lookahead(timing: Timing, tensor: Tensor, reference: Tensor) -> int:
     return max(0, per_tick - timing.delays[reference] - 1 - first_of_tick * per_tick // own)
 
 
-def receptive_field(graph: Graph, timing: Timing) -> int | None:
-    """The longest stretch of the first streamed input that one output frame depends on."""
+def input_spans(graph: Graph, timing: Timing) -> dict[Tensor, np.ndarray]:
+    """For each frame in a tick: where the input that it reads starts, and where it stops.
+
+    Both count frames of the first streamed input, and leave out what a scan carries.
+    """
     streamed = [x for x in graph.inputs if x.frames is not None]
     per_tick = timing.per_tick(streamed[0])
-    # For one tick's worth of frames: the first input frame read, and the end of the last.
     spans: dict[Tensor, np.ndarray] = {}
     for x in streamed:
         edges = np.arange(timing.per_tick(x) + 1) * per_tick / timing.per_tick(x)
@@ -120,8 +122,6 @@ def receptive_field(graph: Graph, timing: Timing) -> int | None:
         sources = [x for x in node.inputs if x in spans]
         if not sources:
             continue
-        if scans_time(node):
-            return None
         frames = np.arange(timing.per_tick(node.outputs[0]))
         if role_of(node.op) is Role.WINDOW:
             window = node.attrs["window"]
@@ -133,5 +133,12 @@ def receptive_field(graph: Graph, timing: Timing) -> int | None:
             reads = [spans[x] for x in sources]
         span = np.stack([np.min(reads, axis=0)[0], np.max(reads, axis=0)[1]])
         spans.update(dict.fromkeys(node.outputs, span))
+    return spans
+
+
+def receptive_field(graph: Graph, timing: Timing) -> int | None:
+    spans = input_spans(graph, timing)
+    if any(scans_time(node) and node.outputs[0] in spans for node in graph.nodes):
+        return None
     widths = [np.diff(spans[y], axis=0).max() for y in graph.outputs if y in spans]
     return math.ceil(max(widths, default=0))

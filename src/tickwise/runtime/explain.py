@@ -1,11 +1,14 @@
 """What streaming made of each layer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from tickwise.ir import Kind, Tensor
-from tickwise.passes.timing import lookahead, scans_time
+from tickwise.passes.timing import input_spans, scans_time
 from tickwise.runtime.interface import Interface
 
 
@@ -39,18 +42,24 @@ def layers(interface: Interface) -> list[Layer]:
         for x in node.inputs
         if scans_time(node) and x.kind is Kind.VARIABLE
     ]
-    found = [
+    spans = input_spans(interface.model.graph, timing)
+
+    def reach(y: Tensor) -> int:
+        own = np.arange(timing.per_tick(y)) * timing.per_tick(reference) // timing.per_tick(y)
+        return max(0, math.ceil((spans[y][1] - own).max()) - 1) if y in spans else 0
+
+    return [
         Layer(
             name,
             Fraction(timing.per_tick(y), timing.per_tick(reference)),
-            lookahead(timing, y, reference),
+            reach(y),
             interface.engine.history_bytes(name)
             + sum(size for source, size in carries if source == name),
             tuple(dict.fromkeys(kernels[name])),
         )
         for name, y in last.items()
+        if set(kernels[name]) - {"fused"} or name not in ("input", "output")
     ]
-    return [layer for layer in found if layer.kernels or layer.name not in ("input", "output")]
 
 
 def table(

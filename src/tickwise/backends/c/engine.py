@@ -108,6 +108,7 @@ class NativeStates:
 
     def __init__(self, build: Build) -> None:
         self.build = build
+        self.profile = np.zeros(len(build.kernels), np.uint64)  # cycles, in a profiling build
         # An odd number of cache lines, so that the same field of many streams spreads over the cache.
         self._stride = (aligned(build.layout.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
         self._slabs: list[np.ndarray] = []
@@ -136,9 +137,8 @@ class NativeWorker:
         self._states, self._build = states, states.build
         self._program = states.build.program
         self._scratch = allocate(self._build.layout.scratch_bytes, _HUGE_WEIGHTS * 4)
-        self.profile = np.zeros(len(self._build.kernels) + 1, np.uint64)
         self._shared = [
-            address(array) for array in (self._build.weights, self._scratch, self.profile)
+            address(array) for array in (self._build.weights, self._scratch, states.profile)
         ]
         self._staging: list[np.ndarray] = []
 

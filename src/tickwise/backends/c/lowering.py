@@ -20,7 +20,7 @@ from tickwise.backends.c.target import Batch, Target
 from tickwise.backends.c.writer import Kernel
 from tickwise.ir import Graph, Kind, Node, Tensor
 from tickwise.ops import primitives
-from tickwise.passes.fuse import Group, fuse, is_view
+from tickwise.passes.fuse import Group, fuse, is_view, renames
 from tickwise.passes.timing import scans_time
 
 _RING = np.dtype([("base", np.uintp), ("head", np.uintp)])
@@ -87,7 +87,8 @@ class Lowering:
     def call(self, nodes: Sequence[Node], write: Callable[[Kernel], None]) -> None:
         write(k := self.kernel())
         arguments = tuple(argument for _, _, argument in k.parameters.values())
-        self.steps.append(Call(k.text(), arguments, tuple(nodes), k.note))
+        working = [node for node in nodes if not renames(node)] or nodes
+        self.steps.append(Call(k.text(), arguments, tuple(working), k.note))
 
     def copy(self, source: Place, destination: Place, node: Node) -> Place:
         source = source.broadcast(destination.shape)

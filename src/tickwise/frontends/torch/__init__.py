@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from tickwise.errors import Error
 from tickwise.frontends.torch.capture import capture
 from tickwise.frontends.torch.example import Example
-from tickwise.frontends.torch.guards import check_other_lengths
+from tickwise.frontends.torch.guards import Prober
 from tickwise.frontends.torch.lower import lower
 from tickwise.ir.model import Model
 
@@ -19,6 +20,13 @@ def import_model(
     inputs = Example.of(model, example, time_dim)
     with torch.no_grad():
         captured = capture(model, inputs)
-        imported = lower(captured, None if max_length is None else max_length // inputs.rates[0])
-        shortest, limit = check_other_lengths(captured, imported.limit, inputs.total)
+        try:
+            imported = lower(captured, max_length and max_length // inputs.rates[0])
+        except Error:
+            # A trace that holds only near the example's length shows blockers that are not there.
+            if captured.excludes(4 * captured.example.total) and not captured.changes_state:
+                Prober(captured, inputs.total).limit(None)
+            raise
+        prober = Prober(captured, inputs.total, [y.frames or 0 for y in imported.graph.outputs])
+        limit, shortest = prober.limit(imported.limit), prober.shortest()
     return dataclasses.replace(imported, requirements=shortest + imported.requirements, limit=limit)

@@ -21,7 +21,7 @@ from torch.export.graph_signature import InputKind
 
 from tickwise.errors import BadInput, CaptureError
 from tickwise.frontends.torch.example import Example
-from tickwise.frontends.torch.recurrent import WholeRecurrences
+from tickwise.frontends.torch.substitutes import Substitutes
 from tickwise.frontends.torch.symbols import on_arrays
 from tickwise.ir import TIME, Size
 
@@ -112,6 +112,15 @@ class Capture:
     def frozen(self) -> bool:
         return any(isinstance(size, int) or size.node.expr.is_number for size in self.time_sizes)
 
+    def excludes(self, total: int) -> bool:
+        """Whether the trace rules out every length from `total` to twice that."""
+        nearby = np.arange(total, 2 * total)
+        return self.frozen or any(len(self.broken(g, nearby)) == total for g in self.guards)
+
+    @property
+    def changes_state(self) -> bool:
+        return bool(self.program.graph_signature.buffers_to_mutate)
+
 
 def _is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
@@ -186,7 +195,7 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
             shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
     try:
         with quietly():
-            with WholeRecurrences():
+            with Substitutes():
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
             traced = Capture(program, model, example, type(model).__name__)
             functional = Capture(_functional(program), model, example, traced.name)
@@ -196,22 +205,16 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
     return functional
 
 
-def _too_narrow(traced: Capture, total: int) -> bool:
-    """Whether the trace rules out every length near `total`, as when some layer had one frame."""
-    nearby = np.arange(total, 2 * total)
-    return traced.frozen or any(len(traced.broken(g, nearby)) == total for g in traced.guards)
-
-
 def _from_module(model: torch.nn.Module, example: Example) -> Capture:
     first = _trace(model, example)
     # Export treats a size of 1 as a constant, so a short example can freeze a sound model.
     for factor in _LONGER_EXAMPLES:
         total = example.total * factor
-        if not _too_narrow(first, total):
+        if not first.excludes(total):
             break
         with contextlib.suppress(CaptureError):
             longer = _trace(model, example.resized(total))
-            if not _too_narrow(longer, 2 * total):
+            if not longer.excludes(2 * total):
                 return longer
     return first
 

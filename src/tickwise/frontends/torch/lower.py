@@ -155,7 +155,7 @@ class _Lowering:
         ):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
             self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        elif node not in self.reads_data and len(_time_axes(example)) > 1:
+        elif node not in self.reads_data and self.has_two_time_axes(example):
             self.values[node] = positional.pair_mask(node, self.known, self.size_of)
         else:
             self.values[node] = _with_dtypes(self.call(node, name, example), example)
@@ -213,6 +213,10 @@ class _Lowering:
     def size_of(self, size: Any) -> Size:
         return size if isinstance(size, int) else as_size(size.node.expr, self.traced.symbols)
 
+    def has_two_time_axes(self, example: Any) -> bool:
+        sizes = map(self.size_of, getattr(example, "shape", ()))
+        return sum(isinstance(size, Length) for size in sizes) > 1
+
     def stand_in(self, example: Any) -> Any:
         """A value of the right shape, so that the nodes after a blocker are still judged."""
         if isinstance(example, list | tuple):
@@ -262,11 +266,6 @@ def _no_time(reason: str) -> Refusal:
 
 def _results(graph: torch.fx.Graph) -> list[Any]:
     return list(graph.find_nodes(op="output")[0].args[0])  # type: ignore[arg-type]
-
-
-def _time_axes(example: Any) -> list[int]:
-    sizes = enumerate(getattr(example, "shape", ()))
-    return [axis for axis, size in sizes if not (isinstance(size, int) or size.node.expr.is_number)]
 
 
 def _copied(value: Any) -> Any:

@@ -100,4 +100,16 @@ def _as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
             return (a + scale - 1) // scale, 1
         case ("TruncToInt", [a]):
             return length.maximum(a, 0) // scale - length.maximum(-a, 0) // scale, 1
-    raise _not_a_length(expr)
+    return _as_constant(expr, symbols), 1
+
+
+def _as_constant(expr: Any, symbols: Mapping[Any, Size]) -> int:
+    """Export can leave a fixed size in disguise, such as `T // (T // 2)` after a reshape."""
+    totals = np.concatenate([np.arange(4096) + 2**power for power in (20, 24)])
+    try:
+        found = np.unique(on_arrays(expr, symbols, totals))
+    except KeyError:
+        raise _not_a_length(expr) from None
+    if len(found) != 1 or not float(found[0]).is_integer():
+        raise _not_a_length(expr)
+    return int(found[0])

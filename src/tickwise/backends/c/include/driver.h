@@ -121,6 +121,7 @@ TW_INLINE int64_t tw_run_batch(const tw_call *call, tw_job *jobs, int64_t count)
   char *states[TW_STREAMS > 1 ? TW_ITEMS : 1];
   int64_t ticks = tw_least(TW_TICKS, TW_ITEMS / count), left = 0;
   int at_edge = !call->units;
+  states[0] = jobs[0].state;
   for (int64_t s = 0; s < count; s++) {
     ticks = tw_least(ticks, jobs[s].stop_tick - tw_clock_of(&jobs[s])->tick);
     at_edge |= tw_clock_of(&jobs[s])->tick < TW_STEADY_TICK;

@@ -125,7 +125,8 @@ TW_INLINE double tw_remainder_real(double a, double b) {
 }
 
 TW_INLINE double tw_floor_divide_real(double a, double b) {
-  return b == 0 ? a / b : rint((a - tw_remainder_real(a, b)) / b);
+  double rest = fmod(a, b);
+  return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
 }
 
 #define TW_BY_TYPE(a, real, integer) _Generic(a, float: real, double: real, default: integer)

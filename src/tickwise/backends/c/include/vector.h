@@ -69,9 +69,14 @@ TW_INLINE tw_vec tw_select(tw_mask condition, tw_vec yes, tw_vec no) {
 TW_INLINE tw_vec tw_load(const float *from, size_t count) {
   (void)count;
 #ifdef TW_AVX512
-  tw_vec part;
   if (__builtin_constant_p(count) && count == 8) { /* a full load would often span cache lines */
+    tw_vec part;
+#ifdef __clang__
+    tw_any_half half = *(const tw_any_half *)from;
+    part = TW_SHUFFLE(half, half, 0, 1, 2, 3, 4, 5, 6, 7, -1, -1, -1, -1, -1, -1, -1, -1);
+#else
     __asm__("vmovups %1, %t0" : "=v"(part) : "m"(*(const tw_any_half *)from));
+#endif
     return part;
   }
 #endif

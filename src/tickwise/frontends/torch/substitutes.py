@@ -1,0 +1,122 @@
+"""Stand-ins, while tracing, for the functions that torch.export can only trace for one length."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tickwise.ir import Window
+from tickwise.ops.pooling import pool_padding
+
+
+@torch.library.custom_op("tickwise::recurrent", mutates_args=())
+def recurrent(
+    kind: str,
+    x: Tensor,
+    initial: list[Tensor],
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    options = (has_biases, layers, dropout, train, bidirectional, batch_first)
+    state = initial if kind == "lstm" else initial[0]
+    return [y.contiguous() for y in getattr(torch, kind)(x, state, parameters, *options)]
+
+
+@recurrent.register_fake
+def _shapes(_kind: str, x: Tensor, initial: list[Tensor], *options: Any) -> list[Tensor]:
+    width = initial[0].shape[-1] * (2 if options[-2] else 1)
+    return [x.new_empty(*x.shape[:2], width), *(x.new_empty(state.shape) for state in initial)]
+
+
+def _whole_recurrence(kind: str, *args: Any) -> Any:
+    """One node, rather than one for each frame."""
+    if not isinstance(args[3], bool):  # a packed sequence
+        return getattr(torch, kind)(*args)
+    x, state, parameters, *options = args
+    initial = [state] if isinstance(state, Tensor) else list(state)
+    return tuple(recurrent(kind, x, initial, list(parameters), *options))
+
+
+@torch.library.custom_op("tickwise::pool", mutates_args=())
+def pool(
+    x: Tensor,
+    kind: str,
+    size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    options = (
+        (dilation, ceil) if kind == "max" else (ceil, counts_padding, *[divisor] * (len(size) > 1))
+    )
+    pooled: Tensor = getattr(F, f"{kind}_pool{len(size)}d")(x, size, stride, padding, *options)
+    return pooled.contiguous()
+
+
+@pool.register_fake
+def _pooled_shape(x: Tensor, _kind: str, size: list[int], *options: Any) -> Tensor:
+    stride, padding, dilation, ceil = options[:4]
+    windows = [
+        Window(k, step, gap, -pad)
+        for k, step, gap, pad in zip(size, stride, dilation, padding, strict=True)
+    ]
+    counts = (
+        window.count(entries, pool_padding(window, ceil))
+        for window, entries in zip(windows, x.shape[-len(size) :], strict=True)
+    )
+    return x.new_empty(*x.shape[: -len(size)], *counts)
+
+
+def _whole_pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's own shape rules fix the length in `max_pool1d`, and branch on it with `ceil_mode`."""
+    given = dict(zip(_POOL_ARGUMENTS[kind].split(), args, strict=False), **kwargs)
+    size = given["kernel_size"]
+    options = size, given.get("stride") or size, given.get("padding", 0), given.get("dilation", 1)
+    lists = [list(value) if isinstance(value, Sequence) else [value] for value in options]
+    if not all(isinstance(number, int) for values in lists for number in values):
+        # A window as long as the input, which is refused later.
+        return getattr(F, f"adaptive_{kind}_pool{rank}d")(input, 1)
+    per_axis = [values * rank if len(values) == 1 else values for values in lists]
+    ceil, counts_padding = given.get("ceil_mode", False), given.get("count_include_pad", True)
+    return pool(input, kind, *per_axis, bool(ceil), counts_padding, given.get("divisor_override"))
+
+
+_POOL_ARGUMENTS = {
+    "max": "kernel_size stride padding dilation ceil_mode",
+    "avg": "kernel_size stride padding ceil_mode count_include_pad divisor_override",
+}
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **{
+        getattr(torch, kind): functools.partial(_whole_recurrence, kind)
+        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    },
+    **{
+        getattr(space, f"{kind}_pool{rank}d", None): functools.partial(_whole_pool, kind, rank)
+        for space in (F, torch)
+        for kind in _POOL_ARGUMENTS
+        for rank in (1, 2, 3)
+    },
+}
+
+
+class Substitutes(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
