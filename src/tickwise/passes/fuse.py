@@ -103,7 +103,10 @@ class _Fuser:
         own = {member.output for member in bundle}
         operands = [x for member in bundle for x in member.inputs if x not in own]
         latest = max((self.ready.get(x, -1) for x in operands), default=-1)
-        if latest >= 0 and self.can_join(bundle, operands, latest):
+        # Where its operand has to be stored anyway, joining early would only add another store.
+        shared = any(self.ready.get(x) == latest and len(self.readers[x]) > 1 for x in operands)
+        rather_waits = (shared or node.output.dtype == BOOL) and self.can_wait(bundle)
+        if latest >= 0 and not rather_waits and self.can_join(bundle, operands, latest):
             self.groups[latest].tail += bundle
             self.settle(bundle, latest)
         elif self.can_wait(bundle):

@@ -19,6 +19,16 @@ class Target:
     lanes: int
     registers: int
 
+    @property
+    def load_cycles(self) -> float:
+        """As measured in tiles: 512-bit broadcasts load at half the rate of narrower ones."""
+        return 1 if self.lanes == 16 else 0.5
+
+    @property
+    def shuffle_cycles(self) -> float:
+        """To add neighbouring lanes of two vectors. AVX2 shuffles within halves, so it takes more."""
+        return 4 if self.lanes == 8 else 2
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -20,14 +20,6 @@ TW_INLINE tw_vec tw_partial_dot(const float *a, const float *b, size_t size) {
   return sum + tw_select(tw_first_lanes(rest), last, tw_splat(0.0f));
 }
 
-/* Lane i becomes the sum of the lanes of x[i]. */
-TW_INLINE tw_vec tw_sum_each(tw_vec *x) {
-  TW_UNROLL for (size_t level = 1; level <= 4; level++)
-    TW_UNROLL for (size_t i = 0; i < (size_t)TW_LANES >> level; i++)
-      x[i] = tw_evens(x[2 * i], x[2 * i + 1]) + tw_odds(x[2 * i], x[2 * i + 1]);
-  return x[0];
-}
-
 /* Adds up `width` floats of each value from `at` on, in `chains` independent sums. */
 TW_INLINE void tw_mix(float *out, tw_entries values, size_t at, size_t width, size_t first,
                       size_t count, const float *weights, float scale) {
@@ -62,7 +54,7 @@ TW_INLINE void tw_attend(float *out, const float *query, tw_entries keys, tw_ent
       size_t key = (size_t)first + (i + lane < count ? i + lane : i);
       dots[lane] = tw_partial_dot(query, tw_entry(keys, key), key_size);
     }
-    tw_vec score = tw_select(tw_first_lanes(count - i), tw_sum_each(dots), tw_splat(-INFINITY));
+    tw_vec score = tw_select(tw_first_lanes(count - i), tw_sum_runs(dots, TW_LANES), tw_splat(-INFINITY));
     tw_store(scores + i, score, TW_LANES);
     peak = tw_at_least(score, peak);
   }

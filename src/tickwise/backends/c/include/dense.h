@@ -54,10 +54,15 @@ TW_INLINE const tw_vec *tw_tile_add(tw_tile t, tw_vec *sum, const float *const *
   return weights;
 }
 
+/* Output vector `v` of row `r`. It is spread over `fold` sums, or over all there are. */
 TW_INLINE tw_vec tw_tile_result(tw_tile t, const tw_vec *sum, size_t r, size_t v) {
-  tw_vec total = sum[r * t.vectors + v];
-  TW_UNROLL for (size_t c = 1; c < t.chains; c++) total += sum[(c * t.rows + r) * t.vectors + v];
-  return tw_fold_add(total, t.fold);
+  tw_vec part[TW_LANES];
+  TW_UNROLL for (size_t i = 0; i < t.fold; i++) {
+    size_t at = v * t.fold + i < t.vectors ? v * t.fold + i : v * t.fold;
+    part[i] = sum[r * t.vectors + at];
+    TW_UNROLL for (size_t c = 1; c < t.chains; c++) part[i] += sum[(c * t.rows + r) * t.vectors + at];
+  }
+  return tw_sum_runs(part, t.fold);
 }
 
 TW_INLINE void tw_prefetch(const void *from, size_t bytes) {

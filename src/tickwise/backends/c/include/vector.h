@@ -163,6 +163,14 @@ TW_INLINE tw_vec tw_abs(tw_vec x) { return (tw_vec)((tw_mask)x & INT32_MAX); }
 TW_INLINE tw_vec tw_evens(tw_vec a, tw_vec b) { return TW_SHUFFLE(a, b, TW_EACH_LANE(TW_EVEN)); }
 TW_INLINE tw_vec tw_odds(tw_vec a, tw_vec b) { return TW_SHUFFLE(a, b, TW_EACH_LANE(TW_ODD)); }
 
+/* Sums each run of `n` neighbouring lanes of the `n` vectors `x`, which it overwrites. */
+TW_INLINE tw_vec tw_sum_runs(tw_vec *x, size_t n) {
+  TW_UNROLL for (size_t level = 1; level <= 4; level++)
+    TW_UNROLL for (size_t i = 0; i < n >> level; i++)
+      x[i] = tw_evens(x[2 * i], x[2 * i + 1]) + tw_odds(x[2 * i], x[2 * i + 1]);
+  return x[0];
+}
+
 /* name(x, n): lane i becomes the sum, maximum or minimum of lanes n * i to n * i + n - 1. */
 #define TW_DEFINE_FOLD(name, combine)                            \
   TW_INLINE tw_vec name(tw_vec x, size_t n) {                    \

@@ -2,66 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
+from tickwise.backends.c.kernels import tiles
 from tickwise.backends.c.kernels.pointwise import Tail
 from tickwise.backends.c.places import Buffer, Place, Space
-from tickwise.backends.c.target import Target
 from tickwise.backends.c.writer import Index, Kernel
 from tickwise.ir import FLOAT, Node
-
-_SUMS_IN_FLIGHT = 8  # two FMA units with a latency of four cycles
-_MOST_ROWS = 8  # each needs a general register for its address
-_MOST_VECTORS = 8
-_UNROLLED_FMAS = 128
-_L1_BYTES = 24 << 10  # the share of the first-level cache that weights may count on
-_L2_BYTES_PER_CYCLE = 32
-
-
-@dataclass(frozen=True)
-class Tile:
-    rows: int
-    vectors: int
-
-
-def _chains(rows: int, vectors: int, steps: int) -> int:
-    return max(1, min(_SUMS_IN_FLIGHT // (rows * vectors), steps // 4))
-
-
-def _cycles(target: Target, rows: int, vectors: int, weights_in_l1: bool) -> float:
-    """One input of every row of a tile: the slowest of FMAs, loads, latency and the cache."""
-    fetch = 0 if weights_in_l1 else vectors * target.lanes * 4 / _L2_BYTES_PER_CYCLE
-    latency = 4 / _chains(rows, vectors, 1 << 10)
-    busiest = max(rows * vectors / 2, (rows + vectors) / 2, latency, fetch)
-    return busiest + 0.1 * (rows + vectors) + 0.2 * fetch + 0.3
-
-
-def choose_tile(target: Target, rows: int, exact: bool, vectors: int, steps: int) -> Tile:
-    """The cheapest tile for `rows` by `vectors`. Unless `exact`, spare rows go one by one."""
-
-    def cost(tile: Tile) -> float:
-        total = 0.0
-        for width, panels in ((tile.vectors, vectors // tile.vectors), (vectors % tile.vectors, 1)):
-            if not width:
-                continue
-            in_l1 = rows > tile.rows and steps * width * target.lanes * 4 <= _L1_BYTES
-            full, spare = divmod(rows, tile.rows)
-            total += panels * full * _cycles(target, tile.rows, width, in_l1)
-            if spare:
-                height = spare if exact else 1
-                total += panels * spare / height * _cycles(target, height, width, in_l1)
-        return total
-
-    candidates = [
-        Tile(height, width)
-        for height in range(min(rows, _MOST_ROWS), 0, -1)
-        for width in range(min(vectors, _MOST_VECTORS), 0, -1)
-        # Beside the sums: one broadcast input, and the weights if several rows use them.
-        if height * width + 1 + (width if height > 1 else 0) <= target.registers
-    ]
-    return min(candidates, key=cost)
 
 
 def _pack(weight: np.ndarray, bias: np.ndarray, lanes: int, fold: int, panel: int) -> np.ndarray:
@@ -113,15 +61,9 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
     taps = math.prod(x.shape[axis] for axis in tap_axes)
     row_axes = range(_depth_axes(node, x)[0])
 
-    fold = 1
-    while stride == 1 and outputs * fold * 2 <= lanes and depth % (fold * 2) == 0:
-        if taps * depth // (fold * 2) < 4:  # the FMAs saved no longer pay for adding lanes up
-            break
-        fold *= 2
-    steps = taps * depth // fold
     rows = math.prod(x.shape[axis] for axis in row_axes)
-    tile = choose_tile(k.target, rows, k.items == 1, -(-outputs * fold // lanes), steps)
-    panel = tile.vectors * lanes
+    tile = tiles.choose(k.target, tiles.Product(rows, k.items == 1, outputs, taps, depth, stride == 1))
+    fold, steps, panel = tile.fold, depth // tile.fold, tile.vectors * lanes // tile.fold
     packed = _pack(
         weight.value.reshape(groups, outputs, -1),
         bias.value.reshape(groups, -1),
@@ -139,13 +81,11 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
 
     def compute(height: int, width: int) -> None:
         vectors = -(-width * fold // lanes)
-        chains = _chains(height, vectors, depth // fold)
-        unroll = max(1, min(depth // fold, _UNROLLED_FMAS // (height * vectors)) // chains) * chains
-        if depth // fold > unroll:
-            unroll = max(chains, min(unroll, 2 if height > 1 else 4) // chains * chains)
+        own = tiles.Tile(height, vectors, fold)
+        chains, unroll = own.chains(steps), own.unroll(steps)
         k.line(f"const tw_tile tile = {{{height}, {vectors}, {chains}, {fold}, {unroll}}};")
         skipped = f" + group * {packed.shape[1]}" * (groups > 1)
-        k.line(f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {steps + 1});")
+        k.line(f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {(taps * steps + 1) * fold});")
         k.line(f"tw_vec sum[{chains * height * vectors}];")
         k.line("tw_tile_start(tile, sum, w);")
         k.line(f"w += {vectors};")
@@ -161,7 +101,7 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
                 ):
                     k.line(f"tw_prefetch({source(f'row + {height} + r')}, {min(depth * 4, 512)});")
             k.line(f"w = tw_tile_add(tile, sum, x, {depth}, {stride}, w);")
-        with k.loop("r", height, unroll=True), k.loop("v", vectors, unroll=True):
+        with k.loop("r", height, unroll=True), k.loop("v", -(-width // lanes), unroll=True):
             column = f"group * {outputs} + " * (groups > 1) + f"column + v * {lanes}"
             index = [("row + r", row_axes), (column, [len(row_axes)])]
             count = f"tw_lanes_in({width}, v)"
@@ -172,7 +112,7 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
 
     # The outer loop walks whichever is larger, so that the other stays in the cache.
     with k.loop("group", groups):
-        if packed.nbytes > max(_L1_BYTES, rows * depth * 4):
+        if packed.nbytes > max(tiles.L1_BYTES, rows * depth * 4):
             k.tiled("column", outputs, panel, lambda w: over_rows(lambda h: compute(h, w)))
         else:
             over_rows(lambda h: k.tiled("column", outputs, panel, lambda w: compute(h, w)))
