@@ -27,7 +27,10 @@ from tickwise.runtime.explain import table
 
 def best(jobs: dict[str, Callable[[], object]], calls: int, rounds: int = 15) -> dict[str, float]:
     """Seconds per call of each job, the best of interleaved rounds."""
-    times = [{name: timeit.timeit(job, number=calls) for name, job in jobs.items()} for _ in range(rounds)]
+    times = [
+        {name: timeit.timeit(job, number=calls) for name, job in jobs.items()}
+        for _ in range(rounds)
+    ]
     return {name: min(each[name] for each in times) / calls for name in jobs}
 
 
@@ -57,7 +60,9 @@ def pools() -> None:
         ids = [pool.open() for _ in range(streams)]
         ages = [choices.randrange(300, 600) if share < 1 else 300 for _ in ids]
         pool.push(ids, [work.signal(age).numpy() for age in ages])
-        subsets = itertools.cycle([choices.sample(ids, count) for _ in range(64)] if share < 1 else [ids])
+        subsets = itertools.cycle(
+            [choices.sample(ids, count) for _ in range(64)] if share < 1 else [ids]
+        )
         x = work.signal(1, count).numpy()
         return lambda: pool.push(next(subsets), x)
 
@@ -69,8 +74,12 @@ def pools() -> None:
         "2,560 on two threads": (2560, 1, 2),
     }
     times = best({name: pushing(*case) for name, case in cases.items()}, 40)
-    each = {name: times[name] / round(streams * share) for name, (streams, share, _) in cases.items()}
-    rows = [(name, f"{1e6 * t:.2f}", f"{t / each['256 in lockstep']:.2f}x") for name, t in each.items()]
+    each = {
+        name: times[name] / round(streams * share) for name, (streams, share, _) in cases.items()
+    }
+    rows = [
+        (name, f"{1e6 * t:.2f}", f"{t / each['256 in lockstep']:.2f}x") for name, t in each.items()
+    ]
     print(table(("tcn streams", "us per stream", "vs first row"), rows, right=(1, 2)), end="\n\n")
 
 
@@ -104,7 +113,9 @@ def one_workload(name: str, work: Workload) -> list[str]:
 
     long = work.signal(work.chunk * (64 if name == "video" else 2000))
     jobs = {"young": restarted, "old": steps(old, x), "denormal": steps(silent, faint)}
-    times = best(jobs, 1) | best({"ours": lambda: program(long), "torch": lambda: model(long)}, 1, 5)
+    times = best(jobs, 1) | best(
+        {"ours": lambda: program(long), "torch": lambda: model(long)}, 1, 5
+    )
     history = sum(node.inputs[0].nbytes for node in program._interface.program.histories)
     history += sum(variable.nbytes for variable in program._interface.program.variables)
     return [
@@ -119,7 +130,16 @@ def one_workload(name: str, work: Workload) -> list[str]:
 
 
 def workloads() -> None:
-    header = ("", "old / young", "denormal / normal", "program(x) vs torch", "state", "history", "cold s", "cached s")
+    header = (
+        "",
+        "old / young",
+        "denormal / normal",
+        "program(x) vs torch",
+        "state",
+        "history",
+        "cold s",
+        "cached s",
+    )
     rows = [one_workload(name, work) for name, work in WORKLOADS.items() if work.step_shape[0] == 1]
     print(table(header, rows, right=range(1, len(header))))
 

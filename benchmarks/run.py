@@ -83,7 +83,16 @@ def microseconds(seconds: float | None) -> str:
 
 
 def report(results: list[Result]) -> str:
-    header = ["us per step", "tickwise", "p99", *peers.PEERS, "floor", "vs peer", "vs floor", "error"]
+    header = [
+        "us per step",
+        "tickwise",
+        "p99",
+        *peers.PEERS,
+        "floor",
+        "vs peer",
+        "vs floor",
+        "error",
+    ]
     rows = [
         [
             r.name,

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -45,7 +47,9 @@ def mixed(backend):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5, equal_nan=True)
+    torch.testing.assert_close(
+        torch.as_tensor(found), torch.as_tensor(expected), rtol=0, atol=1e-5, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize(("backend", "threads"), [("native", 1), ("native", 3), ("torch", 2)])
@@ -74,7 +78,7 @@ def test_any_sequence_of_calls_agrees_with_streams_run_alone(backend, threads):
             chunks = [torch.randn(1, 3, sizes[-1 if equal else i]) for i in range(len(ids))]
             if poison and chunks:
                 chunks[0] *= math.nan
-            results = self.pool.push(ids, torch.cat(chunks) if equal and ids else chunks)
+            results = self.pool.push(ids, np.concatenate(chunks) if equal and ids else chunks)
             for stream, chunk, result in zip(ids, chunks, results, strict=True):
                 assert_same(result, self.alone[stream].push(chunk))
 
@@ -139,6 +143,21 @@ def test_one_stream_at_its_limit_stops_the_whole_push():
     with pytest.raises(tw.BadInput, match="max_length"):
         pool.push([a, b], [x, x])
     assert_equal(pool.push([a], [x])[0], offline(model, x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_threaded_pool_goes_on_in_a_forked_process():
+    pool = tw.compile(Apply(lambda x: x.cumsum(1)), np.ones((1, 4))).pool(threads=2)
+    ids, x = [pool.open() for _ in range(9)], np.ones((9, 1), np.float32)
+    pool.push(ids, x)
+
+    def child():
+        os._exit(0 if all((pool.push(ids, x) == count).all() for count in (2, 3)) else 1)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0 and (pool.push(ids, x) == 2).all()
 
 
 def test_several_inputs_and_outputs(backend):

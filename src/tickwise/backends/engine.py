@@ -13,17 +13,24 @@ import numpy as np
 Use: TypeAlias = Literal["stream", "pool", "long input"]
 
 
+PAST_LIMIT = -1  # as in call.h
+
+
 @dataclass(frozen=True)
 class Shortcut:
-    """A push of one size with all its arguments bound, for a model of one input and one output."""
+    """A push of equal chunks with all its arguments bound, for one input and one output."""
 
+    handles: np.ndarray  # for the caller to fill, like `source`
     source: np.ndarray
-    run: Callable[[], int]  # the frames now in `result`; -1 past the limit, with nothing changed
+    # Returns each stream's frames in `result`, if equal; PAST_LIMIT, with nothing changed;
+    # or another negative number.
+    run: Callable[[], int]
     result: np.ndarray
+    frames: np.ndarray
 
 
 class Worker(Protocol):
-    """Computes for one thread at a time."""
+    """Computes for one calling thread at a time."""
 
     def start(self, handle: int, fixed: Sequence[Any]) -> None: ...
 
@@ -33,7 +40,7 @@ class Worker(Protocol):
         """Push, or with `units=None` end, each stream. Inputs and outputs hold the frames of one
         stream after another; the second result counts them by stream and output."""
 
-    def shortcut(self, handle: int, units: int) -> Shortcut | None: ...
+    def shortcut(self, streams: int, units: int) -> Shortcut | None: ...
 
 
 class States(Protocol):
@@ -45,7 +52,7 @@ class States(Protocol):
 
     def received(self, handle: int) -> int: ...
 
-    def worker(self) -> Worker: ...
+    def worker(self, threads: int = 1) -> Worker: ...
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from tickwise.backends.engine import PAST_LIMIT
 from tickwise.errors import BadInput
+from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
 from tickwise.runtime import ports
 from tickwise.runtime.interface import Interface
-from tickwise.runtime.team import Team
+from tickwise.runtime.routes import Route, Routes
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Pool:
     def __init__(self, interface: Interface, threads: int) -> None:
         self._interface = interface
         self._states = interface.engine.states("pool")
-        self._team = Team([self._states.worker() for _ in range(threads)], interface)
+        self._worker = self._states.worker(threads)
+        self._routes = Routes(interface, self._worker)
         self._handles: dict[int, int] = {}
         self._fixed: dict[int, list[Any]] = {}
         self._ids = itertools.count()  # never reused, so that a closed id stays an error
@@ -53,7 +56,7 @@ class Pool:
         own = self._interface.fixed_inputs(fixed)
         with self._lock:
             handle, stream = self._states.acquire(), next(self._ids)
-            self._team.leader.start(handle, own)
+            self._worker.start(handle, own)
             self._handles[stream], self._fixed[stream] = handle, own
             return stream
 
@@ -67,21 +70,42 @@ class Pool:
         interface = self._interface
         with self._lock:
             handles = self._look_up(ids)
+            if len(chunks) == 1 and type(x := chunks[0]) is np.ndarray and x.dtype is FLOAT:
+                route = self._routes.get(x.shape)
+                if (
+                    route
+                    and len(x) == len(handles)
+                    and (result := self._follow(route, handles, x)) is not None
+                ):
+                    return result
             given = self._check(chunks, len(handles))
             if not len(handles):
                 return []
             if interface.model.limit is not None:
                 for handle, units in zip(handles.tolist(), given.units.tolist(), strict=True):
                     interface.check_limit(self._states.received(handle) + units)
-            outputs, frames = self._team.advance(handles, given.inputs, given.units)
+            outputs, frames = self._worker.advance(handles, given.inputs, given.units)
             self._flavour = given.flavour
-        return self._results(outputs, frames, given)
+            if type(chunks[0]) is np.ndarray:
+                self._routes.add(chunks[0].shape, int(given.units[0]), len(handles))
+            return self._results(outputs, frames, given.stacked)
+
+    def _follow(self, route: Route, handles: np.ndarray, x: np.ndarray) -> Any:
+        """The result, or None if the push has to be refused."""
+        shortcut = route.shortcut
+        shortcut.handles[...], route.source[...] = handles, x
+        if (frames := route.run()) == PAST_LIMIT:
+            return None
+        self._flavour = None
+        if frames >= 0:
+            return route.results[frames].copy()
+        return self._results([shortcut.result.copy()], shortcut.frames, stacked=True)
 
     def close(self, id: int) -> Any:
         """End a stream and return its remaining frames."""
         with self._lock:
             handle = int(self._look_up([id])[0])
-            tail = self._interface.tail(self._team.leader, handle, self._states.received(handle))
+            tail = self._interface.tail(self._worker, handle, self._states.received(handle))
             del self._handles[id], self._fixed[id]
             self._latest = None
             self._states.release(handle)
@@ -90,12 +114,14 @@ class Pool:
     def reset(self, id: int) -> None:
         """Make a stream forget its input so far. Its id and fixed inputs stay."""
         with self._lock:
-            self._team.leader.start(int(self._look_up([id])[0]), self._fixed[id])
+            self._worker.start(int(self._look_up([id])[0]), self._fixed[id])
 
     def __reduce__(self) -> Any:
         raise TypeError("a Pool cannot be copied or pickled; make another with `program.pool()`")
 
     def _look_up(self, ids: Any) -> np.ndarray:
+        if self._latest is not None and type(ids) is list and self._latest[0] == ids:
+            return self._latest[1]
         try:
             listed = list(map(operator.index, ids.tolist() if ports.is_array(ids) else ids))
         except TypeError:
@@ -160,19 +186,19 @@ class Pool:
             len(given), frames, np.int64
         )
 
-    def _results(self, outputs: Sequence[Any], frames: np.ndarray, given: _Chunks) -> Any:
+    def _results(self, outputs: Sequence[Any], frames: np.ndarray, stacked: bool) -> Any:
         interface, columns = self._interface, []
         for port, y, counts in zip(interface.model.outputs, outputs, frames.T, strict=True):
             axis = port.time_axis or 0
             if counts.min() == counts.max():
                 each = y.reshape(len(counts), int(counts[0]), *port.frame)
-                columns.append(ports.as_flavour(ports.move_axis(each, 1, axis + 1), given.flavour))
+                columns.append(ports.as_flavour(ports.move_axis(each, 1, axis + 1), self._flavour))
             else:
                 laid_out, before = ports.move_axis(y, 0, axis), (slice(None),) * axis
                 edges = itertools.pairwise([0, *counts.cumsum().tolist()])
                 columns.append(
-                    [ports.as_flavour(laid_out[(*before, slice(*e))], given.flavour) for e in edges]
+                    [ports.as_flavour(laid_out[(*before, slice(*e))], self._flavour) for e in edges]
                 )
         if interface.model.pack is not None:
             return [interface.packed(results) for results in zip(*columns, strict=True)]
-        return columns[0] if given.stacked else list(columns[0])
+        return columns[0] if stacked else list(columns[0])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -14,29 +14,7 @@ from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.interface import Interface
-
-_MOST_ROUTES = 256
-
-
-class _Results(dict[int, ndarray]):
-    """Views of a shortcut's result in the caller's layout, by their number of frames."""
-
-    def __init__(self, result: ndarray, time_axis: int) -> None:
-        self.result, self.time_axis = result, time_axis
-
-    def __missing__(self, frames: int) -> ndarray:
-        view: ndarray = ports.move_axis(self.result[:frames], 0, self.time_axis)
-        self[frames] = view
-        return view
-
-
-class _Route(NamedTuple):
-    """Everything that a push of one shape needs, so that the next one looks nothing up."""
-
-    source: ndarray
-    run: Callable[[], int]
-    results: _Results
-    largest_result: tuple[int, ...]
+from tickwise.runtime.routes import Routes
 
 
 class Stream:
@@ -50,7 +28,8 @@ class Stream:
         self._fixed = interface.fixed_inputs(fixed)
         self._worker, self._handle = states.worker(), states.acquire()
         self._flavour = interface.flavour
-        self._routes: dict[tuple[int, ...], _Route] = {}
+        self._routes = Routes(interface, self._worker)
+        self._find_route = self._routes.get
         self._lock = threading.Lock()
         self._worker.start(self._handle, self._fixed)
 
@@ -66,15 +45,15 @@ class Stream:
         """
         with self._lock:
             if len(chunks) == 1 and type(chunk := chunks[0]) is ndarray and chunk.dtype is FLOAT:
-                route = self._routes.get(chunk.shape)
-                if route is not None and (out is None or _fits(out, route[3])):
-                    route[0][...] = chunk
-                    if (frames := route[1]()) >= 0:
+                route = self._find_route(chunk.shape)
+                if route is not None and (out is None or _fits(out, route.largest_result)):
+                    route.source[...] = chunk
+                    if (frames := route.run()) >= 0:
                         self._flavour = None
-                        result = route[2][frames]
+                        result = route.results[frames]
                         if out is None:
                             return result.copy()
-                        if result.shape == route[3]:
+                        if result.size == out.size:
                             out[...] = result
                             return out
                         return ports.fill_out(self._interface.model.outputs[0], out, result)
@@ -89,12 +68,13 @@ class Stream:
         interface.check_limit(received + units)
         targets = None if out is None else self._checked_targets(out, received, units)
         self._flavour = ports.flavour_of(chunks[0])
-        route = self._route(tuple(chunks[0].shape), units)
+        route = self._routes.add(tuple(chunks[0].shape), units)
         if route is None:
             handles = np.array([self._handle], np.uint64)
             outputs = self._worker.advance(handles, inputs, np.array([units], np.int64))[0]
             results = interface.laid_out(outputs)
         else:
+            route.shortcut.handles[0] = self._handle
             route.source[...] = ports.move_axis(inputs[0], 0, interface.streamed[0].time_axis or 0)
             result = route.results[route.run()]
             results = [result if targets else result.copy()]
@@ -125,24 +105,6 @@ class Stream:
         ):
             ports.check_out(port, target, after - before)
         return targets
-
-    def _route(self, shape: tuple[int, ...], units: int) -> _Route | None:
-        streamed, model = self._interface.streamed, self._interface.model
-        if shape not in self._routes and len(streamed) == 1 and model.pack is None:
-            shortcut = (
-                self._worker.shortcut(self._handle, units) if streamed[0].dtype == FLOAT else None
-            )
-            if shortcut is not None:
-                if len(self._routes) == _MOST_ROUTES:
-                    self._routes.clear()
-                results = _Results(shortcut.result, model.outputs[0].time_axis or 0)
-                source = ports.move_axis(shortcut.source, 0, streamed[0].time_axis or 0)
-                # No `out` has this shape unless the result is float32, which `_fits` assumes.
-                largest = (
-                    results[len(shortcut.result)].shape if shortcut.result.dtype == FLOAT else (-1,)
-                )
-                self._routes[shape] = _Route(source, shortcut.run, results, largest)
-        return self._routes.get(shape)
 
     def flush(self) -> Any:
         """End the input and return the remaining frames. The stream is then fresh again."""

@@ -29,6 +29,7 @@ _FLAGS = (
     "-fwrapv",
     "-fPIC",
     "-shared",
+    "-pthread",
 )
 _DIGEST_BYTES = 32
 

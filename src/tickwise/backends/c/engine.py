@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,17 @@ from tickwise.backends.c.emit import generate
 from tickwise.backends.c.layout import SLACK
 from tickwise.backends.c.memory import address, allocate
 from tickwise.backends.c.target import Batch
-from tickwise.backends.engine import KernelInfo, Shortcut, Use
+from tickwise.backends.c.team import Team
+from tickwise.backends.engine import PAST_LIMIT, KernelInfo, Shortcut, Use
 from tickwise.passes.memory import ALIGNMENT, aligned
 from tickwise.passes.streamify import StepGraph
 
 _WORTH_A_BUILD = 50_000_000  # multiply-adds in one call
 _HUGE_WEIGHTS = 256 << 10
-_SHORTCUT_BYTES = 1 << 20
+_HUGE_SCRATCH = 1 << 20
+_SHORTCUT_BYTES = 4 << 20
 _SLAB_BYTES = 64 << 20
-_CALL_FIELDS = 9  # of `tw_call` in driver.h, which has only 8-byte members
+_CALL_FIELDS = 9  # of `tw_call` in call.h
 
 
 class Build:
@@ -41,6 +44,7 @@ class Build:
         ]
         self.history_bytes = generated.state_bytes
         self.library = compiler.load(found, generated.source)
+        self.library.tw_advance.restype = ctypes.c_int64
         self.weights = allocate(self.layout.weight_bytes, _HUGE_WEIGHTS)
         for buffer in self.layout.weights:
             assert buffer.data is not None
@@ -128,15 +132,19 @@ class NativeStates:
     def received(self, handle: int) -> int:
         return ctypes.c_int64.from_address(handle).value
 
-    def worker(self) -> NativeWorker:
-        return NativeWorker(self)
+    def worker(self, threads: int = 1) -> NativeWorker:
+        return NativeWorker(self, threads)
 
 
 class NativeWorker:
-    def __init__(self, states: NativeStates) -> None:
+    def __init__(self, states: NativeStates, threads: int) -> None:
         self._states, self._build = states, states.build
         self._program = states.build.program
-        self._scratch = allocate(self._build.layout.scratch_bytes, _HUGE_WEIGHTS * 4)
+        library, nbytes = self._build.library, self._build.layout.scratch_bytes
+        self._scratch, *others = (allocate(nbytes, _HUGE_SCRATCH) for _ in range(threads))
+        self._push: Callable[[object], int] = (
+            Team(library, others).advance if others else library.tw_advance
+        )
         self._shared = [
             address(array) for array in (self._build.weights, self._scratch, states.profile)
         ]
@@ -193,32 +201,26 @@ class NativeWorker:
         ]
         frames = np.empty((len(handles), len(outputs)), np.int64)
         arrays = [*map(np.ascontiguousarray, inputs), *outputs]
-        if self._build.library.tw_advance(self._bind(handles, units, arrays, frames)) < 0:
+        run = self._build.library.tw_advance if units is None else self._push
+        if run(self._bind(handles, units, arrays, frames)) == PAST_LIMIT:
             raise AssertionError("the runtime let a stream pass its limit")
         return [
             y[:count] for y, count in zip(outputs, frames.sum(axis=0).tolist(), strict=True)
         ], frames
 
-    def shortcut(self, handle: int, units: int) -> Shortcut | None:
+    def shortcut(self, streams: int, units: int) -> Shortcut | None:
         program = self._program
         tensors = (program.inputs[0], program.step.outputs[0])
-        sizes = (units * program.input_rates[0], self._room(1, units)[0])
-        if (
-            max(n * x.nbytes // x.rows for n, x in zip(sizes, tensors, strict=True))
-            > _SHORTCUT_BYTES
-        ):
+        sizes = [streams * units * program.input_rates[0], streams * self._room(1, units)[0]]
+        needs = list(zip(sizes, tensors, strict=True))
+        if max(n * x.nbytes // x.rows for n, x in needs) > _SHORTCUT_BYTES:
             return None
-        if not self._staging or any(len(a) < n for a, n in zip(self._staging, sizes, strict=True)):
-            self._staging = [
-                np.empty((2 * n, *x.frame), x.dtype) for n, x in zip(sizes, tensors, strict=True)
-            ]
-        arguments = (
-            np.array([handle], np.uint64),
-            np.array([units], np.int64),
-            self._staging,
-            np.empty((1, 1), np.int64),
-        )
-        call = self._bind(*arguments)
-        run = functools.partial(self._build.library.tw_advance, ctypes.byref(call))
-        vars(run)["kept_alive"] = arguments
-        return Shortcut(self._staging[0][: sizes[0]], run, self._staging[1][: sizes[1]])
+        if not self._staging or any(map(operator.gt, sizes, map(len, self._staging))):
+            self._staging = [np.empty((2 * n, *x.frame), x.dtype) for n, x in needs]
+        source, result = (buffer[:n] for buffer, n in zip(self._staging, sizes, strict=True))
+        handles, counts = np.zeros(streams, np.uint64), np.full(streams, units, np.int64)
+        frames = np.zeros((streams, 1), np.int64)
+        call = self._bind(handles, counts, [source, result], frames)
+        run = functools.partial(self._push, ctypes.byref(call))
+        vars(run)["counts"] = counts  # the call holds only its address
+        return Shortcut(handles, source, run, result, frames)

@@ -89,10 +89,10 @@ class TorchStates:
     def received(self, handle: int) -> int:
         return self._states[handle].received
 
-    def worker(self) -> TorchStates:
+    def worker(self, threads: int = 1) -> TorchStates:
         return self
 
-    def shortcut(self, handle: int, units: int) -> None:
+    def shortcut(self, streams: int, units: int) -> None:
         return None
 
     def start(self, handle: int, fixed: Sequence[torch.Tensor]) -> None:

@@ -4,18 +4,6 @@
  * The generated code before this file defines the model's tables and its two functions. */
 
 typedef struct {
-  const char *weights;
-  char *scratch;
-  uint64_t *profile;
-  int64_t streams;
-  char *const *states;
-  const int64_t *units;      /* per stream; NULL ends the streams instead */
-  const char *const *inputs; /* per input: the chunk of each stream, one after another */
-  char *const *outputs;      /* per output: likewise */
-  int64_t *frames;           /* result, per stream and output */
-} tw_call;
-
-typedef struct {
   char *state;
   int64_t input_at, units, stop_tick;
   int64_t output_at[TW_OUTPUTS]; /* where frame 0 would lie in the caller's buffer */
@@ -43,22 +31,24 @@ TW_INLINE int64_t tw_ticks_after(int64_t units) {
   return units ? (units + TW_LEAD) / TW_TICK : TW_FIRST_TICK;
 }
 
-/* Plans one stream's share of a call. `filled` counts the frames of each output so far. */
+TW_INLINE int64_t tw_emitted(int output, int64_t tick) {
+  return tw_most(0, tick * tw_outputs[output].per_tick - tw_outputs[output].delay);
+}
+
+/* Plans one stream's share of a call. `filled` counts the frames of each output before it. */
 TW_INLINE tw_job tw_plan(const tw_call *call, int64_t stream, int64_t input_at, int64_t *filled) {
   tw_job job = {call->states[stream], input_at, call->units ? call->units[stream] : 0, 0, {0}, {0}};
   tw_clock *clock = tw_clock_of(&job);
-  int ends = !call->units && clock->received;
   job.stop_tick = tw_ticks_after(clock->received + job.units);
-  if (ends) clock->end = clock->received;
+  if (!call->units) clock->end = clock->received;
   TW_UNROLL for (int o = 0; o < TW_OUTPUTS; o++) {
-    int64_t per_tick = tw_outputs[o].per_tick, delay = tw_outputs[o].delay;
-    int64_t first = tw_most(0, clock->tick * per_tick - delay);
-    int64_t stop = ends ? tw_output_length(o, clock->end) : job.stop_tick * per_tick - delay;
-    job.output_stop[o] = stop = tw_most(first, stop);
-    if (ends && stop > first)
-      job.stop_tick = tw_most(job.stop_tick, tw_floor_divide_int(stop + delay - 1, per_tick) + 1);
+    int64_t first = tw_emitted(o, clock->tick), count = call->frames[stream * TW_OUTPUTS + o];
+    int64_t last_slot = first + count - 1 + tw_outputs[o].delay;
+    if (!call->units && count)
+      job.stop_tick = tw_most(job.stop_tick, tw_floor_divide_int(last_slot, tw_outputs[o].per_tick) + 1);
     job.output_at[o] = filled[o] - first;
-    filled[o] += call->frames[stream * TW_OUTPUTS + o] = stop - first;
+    job.output_stop[o] = first + count;
+    filled[o] += count;
   }
   return job;
 }
@@ -144,19 +134,36 @@ TW_INLINE int64_t tw_run_batch(const tw_call *call, tw_job *jobs, int64_t count)
   return left;
 }
 
-/* Pushes or ends every stream of the call. Returns the first stream's frames of the first
- * output, or -1, with nothing changed, if a stream would grow past TW_LIMIT. */
-int64_t tw_advance(const tw_call *call) {
-  for (int64_t s = 0; s < call->streams && call->units && TW_LIMIT < TW_NO_END; s++)
-    if (((const tw_clock *)call->states[s])->received + call->units[s] > TW_LIMIT) return -1;
+/* Fills in `call->frames`, and changes no stream. */
+int64_t tw_count(const tw_call *call) {
+  int64_t *frames = call->frames, result = 0;
+  for (int64_t s = 0; s < call->streams; s++, frames += TW_OUTPUTS) {
+    const tw_clock *clock = (const tw_clock *)call->states[s];
+    int64_t total = clock->received + (call->units ? call->units[s] : 0);
+    if (total > TW_LIMIT) return TW_PAST_LIMIT;
+    TW_UNROLL for (int o = 0; o < TW_OUTPUTS; o++) {
+      int64_t stop = call->units ? tw_emitted(o, tw_ticks_after(total)) : tw_output_length(o, total);
+      frames[o] = total ? tw_most(0, stop - tw_emitted(o, clock->tick)) : 0;
+    }
+    result = s == 0 || result == frames[0] ? frames[0] : TW_UNEQUAL;
+  }
+  return result;
+}
+
+/* Pushes or ends the streams from `next` to `stop` of a call that has been counted. */
+void tw_run(const tw_call *call, int64_t next, int64_t stop) {
   uint64_t mode = tw_set_float_mode(0, 0);
   tw_job jobs[TW_STREAMS];
-  int64_t next = 0, count = 0, input_at = 0, filled[TW_OUTPUTS] = {0};
+  int64_t count = 0, input_at = 0, filled[TW_OUTPUTS] = {0};
+  for (int64_t s = 0; s < next; s++) {
+    input_at += call->units ? call->units[s] : 0;
+    for (int o = 0; o < TW_OUTPUTS; o++) filled[o] += call->frames[s * TW_OUTPUTS + o];
+  }
   do {
     int64_t items = 0;
     for (int64_t s = 0; s < count; s++)
       items += tw_least(TW_TICKS, jobs[s].stop_tick - tw_clock_of(&jobs[s])->tick);
-    while (next < call->streams && count < TW_STREAMS && (items < TW_ITEMS || TW_RECURRENT)) {
+    while (next < stop && count < TW_STREAMS && (items < TW_ITEMS || TW_RECURRENT)) {
       tw_job *job = &jobs[count];
       *job = tw_plan(call, next++, input_at, filled);
       input_at += job->units;
@@ -165,9 +172,14 @@ int64_t tw_advance(const tw_call *call) {
       else tw_finish(call, job);
     }
     if (count) count = tw_run_batch(call, jobs, TW_STREAMS > 1 ? count : 1);
-  } while (count || next < call->streams);
+  } while (count || next < stop);
   tw_set_float_mode(1, mode);
-  return call->streams ? call->frames[0] : 0;
+}
+
+int64_t tw_advance(const tw_call *call) {
+  int64_t result = tw_count(call);
+  if (result != TW_PAST_LIMIT) tw_run(call, 0, call->streams);
+  return result;
 }
 
 /* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */

@@ -62,7 +62,9 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
     row_axes = range(_depth_axes(node, x)[0])
 
     rows = math.prod(x.shape[axis] for axis in row_axes)
-    tile = tiles.choose(k.target, tiles.Product(rows, k.items == 1, outputs, taps, depth, stride == 1))
+    tile = tiles.choose(
+        k.target, tiles.Product(rows, k.items == 1, outputs, taps, depth, stride == 1)
+    )
     fold, steps, panel = tile.fold, depth // tile.fold, tile.vectors * lanes // tile.fold
     packed = _pack(
         weight.value.reshape(groups, outputs, -1),
@@ -85,7 +87,9 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
         chains, unroll = own.chains(steps), own.unroll(steps)
         k.line(f"const tw_tile tile = {{{height}, {vectors}, {chains}, {fold}, {unroll}}};")
         skipped = f" + group * {packed.shape[1]}" * (groups > 1)
-        k.line(f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {(taps * steps + 1) * fold});")
+        k.line(
+            f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {(taps * steps + 1) * fold});"
+        )
         k.line(f"tw_vec sum[{chains * height * vectors}];")
         k.line("tw_tile_start(tile, sum, w);")
         k.line(f"w += {vectors};")

@@ -47,7 +47,9 @@ def _cycles(target: Target, product: Product, tile: Tile, reused: bool) -> float
     nbytes = vectors * target.lanes * 4
     in_l1 = reused and product.taps * steps * nbytes <= L1_BYTES
     fetch = 0 if in_l1 else nbytes / _L2_BYTES_PER_CYCLE
-    busiest = max(rows * vectors / 2, (rows + vectors) * target.load_cycles, 4 / tile.chains(steps), fetch)
+    busiest = max(
+        rows * vectors / 2, (rows + vectors) * target.load_cycles, 4 / tile.chains(steps), fetch
+    )
     step = busiest + 0.1 * (rows + vectors) + 0.2 * fetch + 0.3
     additions = max(vectors - 1, tile.fold.bit_length() - 1) if tile.fold > 1 else 0
     return product.taps * (steps * step + rows) + rows * additions * target.shuffle_cycles
@@ -70,7 +72,11 @@ def choose(target: Target, product: Product) -> Tile:
 
     shapes = [(vectors, 1) for vectors in range(min(vectors_for(1), _MOST_VECTORS), 0, -1)]
     for fold in (2, 4, 8, 16) if product.contiguous else ():  # a folded tile spans all outputs
-        if fold <= target.lanes and product.depth % fold == 0 and vectors_for(fold) <= _MOST_VECTORS:
+        if (
+            fold <= target.lanes
+            and product.depth % fold == 0
+            and vectors_for(fold) <= _MOST_VECTORS
+        ):
             shapes.append((vectors_for(fold), fold))
     candidates = [
         Tile(rows, vectors, fold)

@@ -1,0 +1,16 @@
+/* One push or flush of some streams. Every member takes 8 bytes, so that Python can fill it. */
+typedef struct {
+  const char *weights;
+  char *scratch;
+  uint64_t *profile;
+  int64_t streams;
+  char *const *states;
+  const int64_t *units;      /* per stream; NULL ends the streams instead */
+  const char *const *inputs; /* per input: the chunk of each stream, one after another */
+  char *const *outputs;      /* per output: likewise */
+  int64_t *frames;           /* result, per stream and output */
+} tw_call;
+
+/* Results of a call, beside the number of frames that every stream gives in its first output. */
+#define TW_PAST_LIMIT (-1) /* nothing has changed */
+#define TW_UNEQUAL (-2)
