@@ -186,6 +186,7 @@ CASES = {
     "running extremes": lambda: Apply(
         lambda x: x.cummax(-1)[0] + x.cummin(1)[0] + x.tanh().cumprod(-1)
     ),
+    "dtype argument": lambda: Apply(lambda x: (x * 3).cumsum(-1, dtype=torch.int64)),
     "difference": lambda: Apply(lambda x: x.diff(2)),
     "assignment": lambda: Apply(assign),
     "input changed in place": lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Conv1d(6, 2, 2)),

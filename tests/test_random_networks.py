@@ -1,6 +1,7 @@
 """The law on random networks. For a long run: `python tests/test_random_networks.py FIRST STOP`."""
 
 import dataclasses
+import faulthandler
 import itertools
 import math
 import random
@@ -112,6 +113,7 @@ def test_any_network_and_chunking_matches_offline(share, seed):
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), 0

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.errors import BadInput
+from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
 
 # How a caller gets results: None for NumPy, else the torch device.
@@ -141,13 +142,14 @@ def fill_out(port: Port, out: Any, result: Any) -> Any:
     return out
 
 
-def plain_view(tensor: Any) -> np.ndarray | None:
-    """A float32 CPU tensor as an array, with the least work; None for any other tensor."""
-    try:
-        array: np.ndarray = tensor.numpy()
-    except (RuntimeError, TypeError):
-        return None
-    return array if array.dtype == np.float32 else None
+def plain_view(value: Any) -> np.ndarray | None:
+    """A float32 array or CPU tensor as an array, with the least work; None for anything else."""
+    if type(value) is not np.ndarray:
+        try:
+            value = value.numpy() if is_tensor(value) else None
+        except (RuntimeError, TypeError):
+            return None
+    return value if value is not None and value.dtype is FLOAT else None
 
 
 def as_tensor(array: np.ndarray) -> Any:

@@ -14,7 +14,10 @@ from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.interface import Interface
-from tickwise.runtime.routes import Routes
+from tickwise.runtime.routes import Route, Routes
+
+
+_NO_ROUTE = (None,) * 5
 
 
 class Stream:
@@ -29,8 +32,8 @@ class Stream:
         self._worker, self._handle = states.worker(), states.acquire()
         self._flavour = interface.flavour
         self._routes = Routes(interface, self._worker)
-        self._find_route = self._routes.get
-        self._lock = threading.Lock()
+        self._latest: tuple[Any, ...] = _NO_ROUTE  # of the latest push, if that was NumPy
+        self._lock = threading.RLock()  # so that Ctrl-C just after `acquire` cannot hang its thread
         self._worker.start(self._handle, self._fixed)
 
     def push(self, *chunks: Any, out: Any = None) -> Any:
@@ -43,32 +46,36 @@ class Stream:
         >>> stream.push(torch.tensor([[1.0, 3.0, 5.0]])), stream.push(torch.tensor([[7.0]]))
         (tensor([[2.]]), tensor([[6.]]))
         """
-        with self._lock:
-            if len(chunks) == 1 and type(chunk := chunks[0]) is ndarray and chunk.dtype is FLOAT:
-                route = self._find_route(chunk.shape)
-                if route is not None and (out is None or _fits(out, route.largest_result)):
-                    route.source[...] = chunk
-                    if (frames := route.run()) >= 0:
-                        self._flavour = None
-                        result = route.results[frames]
+        # Each line up to the first return is timed: `with` alone would cost a tenth of the call.
+        lock = self._lock
+        lock.acquire()
+        try:
+            chunk = chunks[0] if len(chunks) == 1 else None
+            if type(chunk) is ndarray and chunk.dtype is FLOAT:
+                shape, source, run, results, largest = self._latest
+                if chunk.shape == shape and (out is None or _fits(out, largest)):
+                    source[...] = chunk
+                    if (frames := run()) >= 0:
                         if out is None:
-                            return result.copy()
-                        if result.size == out.size:
-                            out[...] = result
+                            return results[frames].copy()
+                        if results[frames].size == out.size:
+                            out[...] = results[frames]
                             return out
-                        return ports.fill_out(self._interface.model.outputs[0], out, result)
+                        return ports.fill_out(self._interface.model.outputs[0], out, results[frames])
             return self._push(chunks, out)
+        finally:
+            lock.release()
 
     def _push(self, chunks: Sequence[Any], out: Any) -> Any:
         interface = self._interface
-        if out is None and (result := self._push_tensor(chunks)) is not None:
+        if out is None and (result := self._push_known_shape(chunks)) is not None:
             return result
         inputs, units = interface.chunks(chunks)
         received = self._states.received(self._handle)
         interface.check_limit(received + units)
         targets = None if out is None else self._checked_targets(out, received, units)
-        self._flavour = ports.flavour_of(chunks[0])
         route = self._routes.add(tuple(chunks[0].shape), units)
+        self._note(chunks[0], route)
         if route is None:
             handles = np.array([self._handle], np.uint64)
             outputs = self._worker.advance(handles, inputs, np.array([units], np.int64))[0]
@@ -83,18 +90,23 @@ class Stream:
         filled = zip(interface.model.outputs, targets, results, strict=True)
         return interface.packed([ports.fill_out(*triple) for triple in filled])
 
-    def _push_tensor(self, chunks: Sequence[Any]) -> Any:
-        """The short way for a float32 torch tensor of a shape seen before; else None."""
-        if len(chunks) != 1 or not ports.is_tensor(chunk := chunks[0]):
+    def _push_known_shape(self, chunks: Sequence[Any]) -> Any:
+        """The short way for a float32 chunk of a shape seen before; else None."""
+        if len(chunks) != 1 or (array := ports.plain_view(chunks[0])) is None:
             return None
-        route = self._routes.get(chunk.shape)
-        if route is None or (array := ports.plain_view(chunk)) is None:
+        if (route := self._routes.get(array.shape)) is None:
             return None
         route.source[...] = array
         if (frames := route.run()) < 0:
             return None
-        self._flavour = chunk.device
-        return ports.as_tensor(route.results[frames].copy())
+        self._note(chunks[0], route)
+        result = route.results[frames].copy()
+        return result if array is chunks[0] else ports.as_tensor(result)
+
+    def _note(self, chunk: Any, route: Route | None) -> None:
+        self._flavour, self._latest = ports.flavour_of(chunk), _NO_ROUTE
+        if route is not None and self._flavour is None:
+            self._latest = chunk.shape, route.source, route.run, route.results, route.largest_result
 
     def _checked_targets(self, out: Any, received: int, units: int) -> Sequence[Any]:
         outputs, emitted = self._interface.model.outputs, self._interface.program.emitted

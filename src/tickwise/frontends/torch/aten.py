@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ops.array import Array
+from tickwise.ops.array import Array, lift
+from tickwise.ops.pointwise import cast
 from tickwise.ops.table import ATEN
 from tickwise.ops.windows import filled
 
@@ -65,7 +66,12 @@ def call(target: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> A
     lowering = ATEN.get(target.__name__, ATEN.get(name))
     if lowering is None:
         raise missing(target, arguments)
-    return lowering(*arguments.values())
+    first, *rest = arguments.values()
+    if isinstance(first, np.ndarray):
+        first = lift(first)
+    if isinstance(first, Array) and arguments.get("dtype") is not None:
+        first = cast(first, numpy_dtype(arguments["dtype"]))
+    return lowering(first, *rest)
 
 
 def is_random(target: Any) -> bool:

@@ -129,7 +129,8 @@ class _Lowering:
             self.reads_data.add(node)
         try:
             self.evaluate(node)
-        except Refusal as refusal:
+        except Exception as cause:  # an overload or option that its lowering does not expect
+            refusal = cause if isinstance(cause, Refusal) else _unexpected(node, cause)
             blocker = self.blocker(node, refusal)
             if node in self.reads_data or aten.is_random(node.target):
                 self.reads_data.add(node)
@@ -158,7 +159,7 @@ class _Lowering:
         elif node not in self.reads_data and self.has_two_time_axes(example):
             self.values[node] = positional.pair_mask(node, self.known, self.size_of)
         else:
-            self.values[node] = _with_dtypes(self.call(node, name, example), example)
+            self.values[node] = _like_offline(self.call(node, name, example), example)
 
     def call(self, node: Node, name: str, example: Any) -> Any:
         args, kwargs = torch.fx.node.map_arg(
@@ -260,6 +261,13 @@ class _Lowering:
         return Blocker(self.module_path(node), detail, refusal)
 
 
+def _unexpected(node: Node, cause: Exception) -> Refusal:
+    return unsupported(
+        f"uses {node.target} in a form that tickwise cannot lower: {cause!r}",
+        "write this step another way, and please report it",
+    )
+
+
 def _no_time(reason: str) -> Refusal:
     return not_streamable(reason, "return only tensors that have a frame for each point in time")
 
@@ -275,10 +283,16 @@ def _copied(value: Any) -> Any:
     return np.array(value.detach().cpu().numpy(), dtype)
 
 
-def _with_dtypes(value: Any, example: Any) -> Any:
+def _like_offline(value: Any, example: Any) -> Any:
+    """The value in the dtype that it has offline, and checked against the shape that it has."""
     if isinstance(value, list):
-        return [_with_dtypes(*pair) for pair in zip(value, example, strict=False)]
-    return cast(value, aten.numpy_dtype(example.dtype)) if isinstance(value, Array) else value
+        return [_like_offline(*pair) for pair in zip(value, example, strict=False)]
+    if not isinstance(value, Array):
+        return value
+    sizes = zip(value.shape, example.shape, strict=True)
+    if any(isinstance(offline, int) and own != offline for own, offline in sizes):
+        raise ValueError(f"got shape {tuple(map(str, value.shape))} for {tuple(example.shape)}")
+    return cast(value, aten.numpy_dtype(example.dtype))
 
 
 def _packer(structure: Any, results: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:

@@ -13,8 +13,11 @@ typedef struct {
 /* Denormals appear as state decays in silence, and would slow every operation on them. */
 TW_INLINE uint64_t tw_set_float_mode(int restore, uint64_t saved) {
 #if defined(__SSE__)
-  uint32_t before, wanted = restore ? (uint32_t)saved : 0x9fc0;
-  __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(before) : "m"(wanted) : "memory");
+  uint32_t before = (uint32_t)saved;
+  if (!restore) __asm__ volatile("stmxcsr %0" : "=m"(before));
+  /* The exception flags stay: changing them, or raising one anew, stalls the core. */
+  uint32_t wanted = restore ? before : (before & 0x3f) | 0x9fc0;
+  __asm__ volatile("ldmxcsr %0" : : "m"(wanted) : "memory");
   return before;
 #elif defined(__aarch64__)
   uint64_t before, wanted = restore ? saved : 1 << 24;
