@@ -1,6 +1,7 @@
-"""The physical floor of a step on one core: the slower of its multiply-adds and one read of its float32 weights.
+"""The physical floor of a step on one core.
 
-It ignores activations, state traffic and the call itself. `python limit.py` prints it for each workload.
+It is the slower of the step's multiply-adds and one read of its float32 weights, and ignores
+activations, state traffic and the call itself. `python limit.py` prints it for each workload.
 """
 
 import ctypes
@@ -68,6 +69,5 @@ def floor_seconds(work: Workload) -> float:
 
 if __name__ == "__main__":
     for name, workload in WORKLOADS.items():
-        print(
-            f"{name:12} {multiply_adds(workload):12,} multiply-adds {1e6 * floor_seconds(workload):8.1f} us"
-        )
+        count, floor = multiply_adds(workload), floor_seconds(workload)
+        print(f"{name:12} {count:12,} multiply-adds {1e6 * floor:8.1f} us")

@@ -1,7 +1,8 @@
-"""What a user would run instead, each as a function from one step's input to its output, on one thread.
+"""What a user would run instead: functions from one step's input to its output, on one thread.
 
-`python peers.py [WORKLOAD ...]` checks each peer against the offline model and prints its time per step.
-Needs torch, onnx, onnxruntime, tract and openvino (install that with --no-deps, which leaves out its telemetry).
+`python peers.py [WORKLOAD ...]` checks each peer against the offline model and prints its time
+per step. Needs torch, onnx, onnxruntime, tract and openvino (install that with --no-deps, which
+leaves out its telemetry).
 """
 
 import copy
@@ -118,7 +119,7 @@ def onnxruntime(work: Workload) -> Step:
     source, result = x.numpy().copy(), model(x)[0].numpy().copy()
     banks = [[cache.numpy().copy() for cache in caches] for _ in range(2)]
     bindings = [session.io_binding() for _ in banks]
-    for binding, old, new in zip(bindings, banks, banks[::-1]):
+    for binding, old, new in zip(bindings, banks, banks[::-1], strict=True):
         for port, array in zip(session.get_inputs(), [source, *old], strict=True):
             binding.bind_input(port.name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
         for port, array in zip(session.get_outputs(), [result, *new], strict=True):
@@ -189,7 +190,7 @@ PEERS = {
 
 
 def error(step: Step, work: Workload, steps: int = 24) -> float:
-    """Largest difference from the offline model, relative to its largest output. Needs a fresh `step`."""
+    """Largest difference from offline, relative to the largest output. Needs a fresh `step`."""
     x = work.signal(steps * work.chunk)
     parts = [
         step(np.ascontiguousarray(part.numpy())) for part in x.split(work.chunk, work.time_dim)
@@ -203,7 +204,7 @@ def error(step: Step, work: Workload, steps: int = 24) -> float:
 def race(
     steps: Mapping[str, Step], work: Workload, rounds: int = 15, seconds: float = 0.03
 ) -> dict[str, float]:
-    """Best seconds per step of each entrant over interleaved rounds, so that noise hits all alike."""
+    """Each entrant's best seconds per step, in interleaved rounds so that noise hits all alike."""
     x = work.signal(work.chunk).numpy()
     best = dict.fromkeys(steps, float("inf"))
     for _ in range(rounds):
@@ -217,7 +218,7 @@ def race(
 
 
 def working_peers(work: Workload, names: tuple[str, ...] = tuple(PEERS)) -> dict[str, Step]:
-    """The peers that run this workload. One whose values differ is reported on stderr, and still races."""
+    """The peers that run this workload. One whose values differ is reported, and still races."""
     steps = {}
     for name in names:
         try:

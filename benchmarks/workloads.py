@@ -76,7 +76,7 @@ class AmpStack(nn.Module):
 
     def forward(self, x: Tensor, audio: Tensor, skip: Tensor | None) -> tuple[Tensor, Tensor]:
         x = self.enter(x)
-        for conv, mix, out in zip(self.convs, self.mixes, self.outs):
+        for conv, mix, out in zip(self.convs, self.mixes, self.outs, strict=True):
             z = torch.tanh(conv(x) + mix(audio))
             skip = z if skip is None else skip + z
             x = x + out(z)
@@ -170,7 +170,7 @@ def video(widths: tuple[int, ...] = (24, 48, 96)) -> nn.Module:
         ]
 
     layers: list[nn.Module] = [nn.Conv3d(3, widths[0], (1, 3, 3), (1, 2, 2), (0, 1, 1)), nn.ReLU()]
-    for cin, cout in zip((widths[0], *widths), widths):
+    for cin, cout in zip((widths[0], *widths), widths, strict=False):
         layers += [*bottleneck(cin, cout, 2), Residual(*bottleneck(cout, cout, 1))]
     head = [
         nn.AvgPool3d((1, 7, 7)),

@@ -1,4 +1,4 @@
-"""Each op against the offline model. Inputs are [1, channels, time] unless a case says otherwise."""
+"""Each op against the offline model. The cases take [1, 6, time]."""
 
 import math
 

@@ -25,7 +25,7 @@ import tickwise as tw
 
 
 class Mixed(nn.Module):
-    """Every kind of state: a queue, histories with each padding, a carry, keys and a fixed input."""
+    """Every kind of state: a queue, padded histories, a carry, keys and a fixed input."""
 
     def __init__(self):
         super().__init__()

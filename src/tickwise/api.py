@@ -57,7 +57,7 @@ def compile(
         engine = TorchEngine(program, device)
     else:
         units = None if chunk is None else -(-chunk // program.input_rates[0])
-        engine = NativeEngine(program, units, imported.limit and imported.limit.total)
+        engine = NativeEngine(program, units, imported.limit.total if imported.limit else None)
     flavour = ports.flavour_of(leaves(example)[0])
     return Program(Interface(imported, program, engine, flavour), sample_rate)
 

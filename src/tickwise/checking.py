@@ -36,7 +36,10 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        summary = f"{len(self.lengths)} streams of {min(self.lengths)} to {max(self.lengths)} frames, largest error {self.max_error:.1e}"
+        summary = (
+            f"{len(self.lengths)} streams of {min(self.lengths)} to {max(self.lengths)} frames, "
+            f"largest error {self.max_error:.1e}"
+        )
         return "\n".join(
             [f"{'ok' if self.ok else 'FAILED'}: {summary}", *(f"  {f}" for f in self.failures)]
         )

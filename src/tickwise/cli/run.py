@@ -48,7 +48,7 @@ def _chunks(source: files.Audio | np.ndarray, port: Port, size: int) -> Iterator
         frames = source.shape[port.time_axis] if port.time_axis < source.ndim else 0
         if source.shape != port.shape(frames):
             raise BadInput(
-                f"expected an input of shape {describe(port.shape('n'))}, got {describe(source.shape)}"
+                f"expected shape {describe(port.shape('n'))}, got {describe(source.shape)}"
             )
         for start in range(0, frames, size):
             yield source[(slice(None),) * port.time_axis + (slice(start, start + size),)]
@@ -84,7 +84,7 @@ def run(
     if isinstance(source, files.Audio):
         if sample_rate not in (None, source.sample_rate):
             raise BadInput(
-                f"{input}: expected {sample_rate:g} Hz, got {source.sample_rate} Hz; resample it first"
+                f"{input}: expected {sample_rate:g} Hz, got {source.sample_rate} Hz; resample it"
             )
         sample_rate = source.sample_rate
     loaded = models.load(model, shape, time_dim)

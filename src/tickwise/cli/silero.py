@@ -82,7 +82,7 @@ class MakersStream:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self._feed = {
+        self._feed: dict[str, np.ndarray] = {
             "input": np.zeros((streams, _CONTEXT + HOP), np.float32),
             "state": np.zeros((2, streams, 128), np.float32),
             "sr": np.array(SAMPLE_RATE, np.int64),

@@ -40,9 +40,8 @@ def _over_time(query: Array, key: Array, value: Array, masks: tuple[PairMask, ..
 
     rank = max(query.rank, key.rank, value.rank, 3)
     query, key, value = (x.with_rank(rank) for x in (query, key, value))
-    *batch, heads = np.broadcast_shapes(*(static(x.shape[:-3]) + [1] for x in (query, key, value)))[
-        :-1
-    ] + (max(static([key.shape[-3], value.shape[-3]])),)
+    batch = np.broadcast_shapes(*(static(x.shape[:-3]) for x in (query, key, value)))
+    heads = max(static([key.shape[-3], value.shape[-3]]))
     query_heads = max(static([query.shape[-3], heads]))
     window = Window(back + band.ahead + 1, start=-back)
 
@@ -59,7 +58,7 @@ def _over_time(query: Array, key: Array, value: Array, masks: tuple[PairMask, ..
     tensor = primitives.attend(
         grouped.in_order(), remembered(key), remembered(value), first.tensor, stop.tensor
     )
-    return wrap(tensor, [[1, 2], [0], [3]]).split(0, *([*batch, query_heads]))
+    return wrap(tensor, [[1, 2], [0], [3]]).split(0, *batch, query_heads)
 
 
 @aten("scaled_dot_product_attention")
@@ -131,14 +130,13 @@ class Scores:
 
 @aten("matmul", "mm", "bmm")
 def matmul(a: Any, b: Any) -> Array | Scores:
-    if isinstance(a, Scores) and isinstance(b, Array) and a.normalised:
-        if b.time_axis == b.rank - 2:
-            return attention(a.query, a.key, b, _all_of(a.masks), 0, False, 1.0)
+    b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
+    if isinstance(a, Scores) and a.normalised and b_time == -2:
+        return attention(a.query, a.key, b, _all_of(a.masks), 0, False, 1.0)
     if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
         raise two_time_axes()
-    if isinstance(a, Array) and isinstance(b, Array):
-        if a.time_axis == a.rank - 2 and b.time_axis == b.rank - 1 and b.rank > 1:
-            return Scores(a, transpose(b, -1, -2))
+    if isinstance(a, Array) and a.time_axis == a.rank - 2 and b_time == -1 and b.rank > 1:
+        return Scores(a, transpose(b, -1, -2))
     return linear.matmul(a, b)
 
 

@@ -39,7 +39,7 @@ def _correlate(
     trimmed = [
         _without_dead_taps(*side) for side in zip(geometry, counts, x.shape[-rank:], strict=True)
     ]
-    weight = np.moveaxis(weight[(..., *(kept for _, kept in trimmed))], 1, -1)
+    weight = np.moveaxis(weight[(slice(None), slice(None), *(kept for _, kept in trimmed))], 1, -1)
     taps = range(x.rank, x.rank + rank)
     taken = patches(x, [window for window, _ in trimmed], counts, 0.0)
     # The time taps go first, because the others often merge with the channels into one run.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import INDEX, Length, Size, Tensor
+from tickwise.ir import INDEX, Length, Size, Tensor, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift, static, wrap
 from tickwise.ops.broadcast import two_time_axes
@@ -63,7 +63,7 @@ def take(x: Array, axis: int, index: Array, from_end: bool = False) -> Array:
     index = cast(index, INDEX)
     _note_range(index.tensor, range(-entries * from_end, entries))
     if from_end and index.tensor.value is not None:
-        index = Array(primitives.constant(index.tensor.value[0] % entries), index.axes)
+        index = Array(constant(index.tensor.value[0] % entries), index.axes)
     elif from_end:
         index = where(index < 0, index + entries, index)
     others = x.others(axis)
@@ -111,7 +111,7 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
 
 @aten("roll")
 def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
-    if not dims or x.time_axis in map(x.axis, dims):
+    if not dims or x.time_axis in [x.axis(dim) for dim in dims]:
         raise not_streamable("rolls the end of time to the start", "pad and crop instead")
     for shift, dim in zip(shifts, dims, strict=True):
         x = take(x, x.axis(dim), lift(np.roll(np.arange(static([x.shape[dim]])[0]), shift)))

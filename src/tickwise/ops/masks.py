@@ -83,7 +83,7 @@ def read_band(masks: Sequence[PairMask], frames: Length) -> Band:
     if furthest > _MOST_PROBE_FRAMES:
         raise unsupported(
             f"has a mask that may reach {hint} frames, too far to check",
-            f"use a narrower window or `is_causal=True`, or a max_length below {_MOST_PROBE_FRAMES}",
+            f"use a narrower window, `is_causal=True`, or a max_length below {_MOST_PROBE_FRAMES}",
         )
     for wanted in (min(enough, furthest), furthest):
         visible = _visible(masks, frames, wanted)
@@ -93,13 +93,13 @@ def read_band(masks: Sequence[PairMask], frames: Length) -> Band:
                 "has a mask that is not one band around each frame",
                 "use a causal or sliding-window mask",
             )
+        back, ahead = band
         if max(band) < size - 1:
             break
     for shorter in (size // 3 + 1, size - 1):
         part = _visible(masks, frames, shorter)
         if (part != visible[: len(part), : len(part)]).any():
             raise not_streamable("has a mask that changes with the length", "use a fixed window")
-    back, ahead = band
     if ahead == size - 1:
         raise not_streamable(
             "attends to all future frames", "mask it: `is_causal=True`, or a sliding window"

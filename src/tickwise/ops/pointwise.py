@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tickwise.errors import unsupported
-from tickwise.ir import BOOL, FLOAT
+from tickwise.ir import BOOL, FLOAT, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift, wrap
 from tickwise.ops.broadcast import align, common_dtype
@@ -30,7 +30,7 @@ def cast(x: Operand, dtype: np.dtype[Any]) -> Array:
         return x
     if x.tensor.value is not None:
         with np.errstate(over="ignore", invalid="ignore"):
-            return Array(primitives.constant(x.tensor.value.astype(dtype)[0]), x.axes)
+            return Array(constant(x.tensor.value.astype(dtype)[0]), x.axes)
     return Array(primitives.framewise(CAST, [x.tensor], x.tensor.frame, dtype), x.axes)
 
 

@@ -49,7 +49,8 @@ def max_pool(rank: int, x: Array, *options: Any) -> Array:
 
 
 def avg_pool(rank: int, x: Array, *options: Any) -> Array:
-    size, stride, padding, ceil, counts_padding, divisor = (*options, None)[:6]
+    size, stride, padding, ceil, counts_padding = options[:5]
+    divisor = options[5] if rank > 1 else None
     geometry, counts = _pool_geometry(x, rank, size, stride, padding, 1, ceil, 0.0)
     y = _pool(x, "sum", geometry, counts)
     if divisor is not None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import FLOAT, INDEX, Tensor
+from tickwise.ir import FLOAT, INDEX, Tensor, constant
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
 from tickwise.ops.activations import clamp, in_train_mode
@@ -51,7 +51,7 @@ def scan(cell: Cell, x: Array, initial: Sequence[Operand], reverse: bool = False
 def _initial_tensor(value: Array, x: Array, sizes: Sequence[int]) -> Tensor:
     width = value.static_size(1, "carries a state")
     if (scalar := repeated_value(value)) is not None:
-        return primitives.constant(np.full((*sizes, width), scalar, value.dtype))
+        return constant(np.full((*sizes, width), scalar, value.dtype))
     return value.split(0, *(n if isinstance(n, int) else -1 for n in x.factors(1))).in_order()
 
 
@@ -153,8 +153,8 @@ def recurrent(
         "returns its final state, which is only known at the end",
         "use its output sequence alone, as in `y, _ = rnn(x)`",
     )
-    last = [stack(states, 0) for states in zip(*finals, strict=True)] or [at_end] * len(initial)
-    return [x.move(0, 1) if batch_first else x, *last]
+    last = [stack(states, 0) for states in zip(*finals, strict=True)]
+    return [x.move(0, 1) if batch_first else x, *(last or [at_end] * len(initial))]
 
 
 def _layer_state(states: Array, index: int, x: Array) -> Operand:

@@ -1,7 +1,7 @@
 """Ops that move, cut and join elements without computing."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,11 @@ def _clamped(index: Size | None, size: Size, default: Size) -> Size:
     return index
 
 
+def _static_range(size: int, start: Size | None, end: Size | None, step: int) -> range:
+    first, stop = static([start or 0, size if end is None else end])
+    return range(size)[first:stop:step]
+
+
 @aten("slice")
 def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step: int = 1) -> Array:
     x = lift(x)
@@ -112,8 +117,7 @@ def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step:
     if isinstance(size, int) and isinstance(end, Length) and not isinstance(start, Length):
         return take(x, axis, arange(_clamped(start, size, 0), end, step))
     if isinstance(size, int):
-        static([start or 0, end or 0])
-        kept = range(size)[slice(start, end, step)]
+        kept = _static_range(size, start, end, step)
         if not kept:
             raise unsupported("makes an empty tensor", "remove the branch that has no elements")
         return shifted(x, axis, kept.start, len(kept), step=step)
@@ -224,7 +228,7 @@ def slice_scatter(
             raise unsupported("assigns to a part of time", "build the result with `F.pad`")
         late = (positions(size) >= first).with_rank(x.rank).move(-1, axis)
         return where(late, shifted(new, axis, -first, size, 0.0), x)
-    replaced = range(size)[slice(start, end, step)]
+    replaced = _static_range(size, start, end, step)
     order = np.arange(size)
     order[replaced] = size + np.arange(len(replaced))
     return take(cat([x, new], axis), axis, lift(order))
@@ -255,7 +259,7 @@ def channel_shuffle(x: Array, groups: int) -> Array:
     return x.split(1, groups, -1).move(1, 2).merge(1, 2)
 
 
-_RESPELLINGS: dict[str, Callable[..., Any]] = {
+_ONE_LINERS: dict[str, Any] = {
     # The importer casts each result to the dtype that it had offline.
     "alias clone contiguous detach lift_fresh_copy to _to_copy type_as": lambda x, *_: lift(x),
     "view.default reshape _unsafe_view": lambda x, shape: x.reshape(shape),
@@ -269,5 +273,5 @@ _RESPELLINGS: dict[str, Callable[..., Any]] = {
     "t numpy_T": lambda x: x.permute(range(x.rank)[::-1]),
     "mT": lambda x: transpose(x, -1, -2),
 }
-for _names, _respelling in _RESPELLINGS.items():
+for _names, _respelling in _ONE_LINERS.items():
     aten(*_names.split())(_respelling)

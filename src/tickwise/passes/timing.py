@@ -46,7 +46,8 @@ def _earliest_delay(frames: Size, per_tick: int, tick: int, lead: int) -> int:
 
 def _delays(graph: Graph, tick: int, lead: int) -> Timing:
     timing = Timing(tick, lead, {}, frozenset())
-    delays, elastic = timing.delays, set()
+    delays = timing.delays
+    elastic: set[Tensor] = set()
     for x in graph.inputs:
         if x.frames is not None:
             delays[x] = int(length.rate(x.frames) * lead)

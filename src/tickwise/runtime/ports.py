@@ -70,7 +70,8 @@ def check_values(port: Port, array: Any) -> None:
             port.dtype.kind == "f" and _kind(array) == "integer"
         )
         raise BadInput(
-            f"{port.name}: expected {port.dtype} or another {_KINDS[port.dtype.kind]} dtype, got {array.dtype}{hint}"
+            f"{port.name}: expected {port.dtype} or another {_KINDS[port.dtype.kind]} dtype, "
+            f"got {array.dtype}{hint}"
         )
     if port.dtype.kind in "iu" and 0 not in array.shape:
         limits = np.iinfo(port.dtype)
@@ -78,7 +79,8 @@ def check_values(port: Port, array: Any) -> None:
         for extreme in (int(array.min()), int(array.max())):
             if extreme not in valid:
                 raise BadInput(
-                    f"{port.name}: expected values from {valid.start} to {valid.stop - 1}, got {extreme}"
+                    f"{port.name}: expected values from {valid.start} to {valid.stop - 1}, "
+                    f"got {extreme}"
                 )
 
 
@@ -90,7 +92,8 @@ def check(port: Port, array: Any) -> int:
     if shape != port.shape(frames):
         any_length = " for any n" * (axis is not None)
         raise BadInput(
-            f"{port.name}: expected shape {describe(port.shape('n'))}{any_length}, got {describe(shape)}"
+            f"{port.name}: expected shape {describe(port.shape('n'))}{any_length}, "
+            f"got {describe(shape)}"
         )
     return int(frames)
 

@@ -16,7 +16,6 @@ from tickwise.runtime import ports
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
 
-
 _NO_ROUTE = (None,) * 5
 
 
@@ -61,7 +60,8 @@ class Stream:
                         if results[frames].size == out.size:
                             out[...] = results[frames]
                             return out
-                        return ports.fill_out(self._interface.model.outputs[0], out, results[frames])
+                        port = self._interface.model.outputs[0]
+                        return ports.fill_out(port, out, results[frames])
             return self._push(chunks, out)
         finally:
             lock.release()

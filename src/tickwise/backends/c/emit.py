@@ -127,7 +127,8 @@ class _Emitter:
         for x, buffer, queue in zip(program.inputs, inputs, self.queues, strict=True):
             yield f"  {{{x.nbytes // program.timing.tick}, {offsets[buffer]}, {offsets[queue]}}},"
         yield "};\n"
-        yield "static const struct { int64_t frame_bytes, scratch, per_tick, delay; } tw_outputs[] = {"
+        yield "static const struct { int64_t frame_bytes, scratch, per_tick, delay; }"
+        yield "tw_outputs[] = {"
         for y, buffer, delay in zip(
             program.step.outputs, self.step.outputs, program.output_delays, strict=True
         ):
@@ -137,7 +138,7 @@ class _Emitter:
         for index, size in enumerate(program.output_lengths):
             yield f"  if (output == {index}) return {_length(size, 'total')};"
         yield "  return 0;\n}\n"
-        yield "TW_INLINE void tw_tell_time(char *scratch, int64_t item, int64_t tick, int64_t end) {"
+        yield "static void tw_tell_time(char *scratch, int64_t item, int64_t tick, int64_t end) {"
         yield "  (void)scratch, (void)item, (void)tick, (void)end;"
         used = {buffer for step in self.step.steps for buffer in buffers_of(step)}
         for name, buffer in (("tick", tick), ("end", end)):
@@ -146,10 +147,11 @@ class _Emitter:
         yield "}"
 
     def step_function(self) -> Iterator[str]:
-        yield "static void tw_step(const char *weights, char *scratch, char *const *states, size_t streams,"
-        yield "                    size_t ticks, int at_edge, uint64_t *profile) {"
+        yield "static void tw_step(const char *weights, char *scratch, char *const *states,"
+        yield "                    size_t streams, size_t ticks, int at_edge, uint64_t *profile) {"
         yield "  const size_t items = streams * ticks;"
-        yield "  (void)weights, (void)scratch, (void)states, (void)items, (void)at_edge, (void)profile;"
+        yield "  (void)weights, (void)scratch, (void)states;"
+        yield "  (void)items, (void)at_edge, (void)profile;"
         located: set[Buffer] = set()
         for step in self.step.steps:
             for ring in dict.fromkeys(buffers_of(step)):
@@ -171,7 +173,8 @@ class _Emitter:
             if isinstance(node.attrs["edges"].fill, float):
                 past = node.inputs[0].rows * ring.frame
                 value = self.fill_value(ring, node)
-                yield f"  tw_fill(states[0] + {offsets[ring]}, {value}, {ring.dtype.itemsize}, {past});"
+                start = f"states[0] + {offsets[ring]}"
+                yield f"  tw_fill({start}, {value}, {ring.dtype.itemsize}, {past});"
         yield "}"
 
     def fill_value(self, ring: Buffer, node: Node) -> str:
@@ -216,7 +219,8 @@ class _Emitter:
             *(ring.elements // ring.frame, past.rows, x.rows, edges.delay, edges.left, edges.right),
         )
         frames = _length(edges.frames, "((const tw_clock *)states[s])->end")
-        return f"tw_mend_edges(&(tw_edges){{{', '.join(map(str, fields))}}}, states[s], (int64_t)ticks, {frames});"
+        described = f"&(tw_edges){{{', '.join(map(str, fields))}}}"
+        return f"tw_mend_edges({described}, states[s], (int64_t)ticks, {frames});"
 
     def argument(self, argument: Argument) -> str:
         if isinstance(argument, str):

@@ -113,7 +113,7 @@ class NativeStates:
     def __init__(self, build: Build) -> None:
         self.build = build
         self.profile = np.zeros(len(build.kernels), np.uint64)  # cycles, in a profiling build
-        # An odd number of cache lines, so that the same field of many streams spreads over the cache.
+        # An odd number of cache lines, so that one field of many streams spreads over the cache.
         self._stride = (aligned(build.layout.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
         self._slabs: list[np.ndarray] = []
         self._free: list[int] = []
@@ -180,7 +180,7 @@ class NativeWorker:
         return call
 
     def _room(self, streams: int, units: int) -> list[int]:
-        """At least as many frames of each output as pushing `units` in all to some streams gives."""
+        """Enough frames for each output, when some streams get `units` between them."""
         program, tick = self._program, self._program.timing.tick
         ticks = (units + streams * (tick - 1)) // tick
         pairs = zip(program.step.outputs, program.output_delays, strict=True)

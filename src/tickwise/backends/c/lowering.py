@@ -282,7 +282,8 @@ class Lowering:
             declarations: tuple[str, ...] = ("const size_t items = streams;",) * self.batch.pooled
 
             def item(place: Place) -> Place:
-                shift = f"{counter} / {rows} * streams * {place.strides[0]} + {counter} % {rows} * {place.strides[1]}"
+                tick, row = place.strides[:2]
+                shift = f"{counter} / {rows} * streams * {tick} + {counter} % {rows} * {row}"
                 return replace(place, shape=(inner.items, 1, *place.shape[2:]), shift=shift)
 
             carries = [inner.place(x) for x in node.inputs[count:]]

@@ -26,7 +26,7 @@ class Target:
 
     @property
     def shuffle_cycles(self) -> float:
-        """To add neighbouring lanes of two vectors. AVX2 shuffles within halves, so it takes more."""
+        """To add neighbouring lanes of two vectors; AVX2 only shuffles within halves."""
         return 4 if self.lanes == 8 else 2
 
 

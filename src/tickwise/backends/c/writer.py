@@ -191,7 +191,8 @@ class Kernel:
         if self.per_stream(place):
             states = self.parameter("states", "char *const *", "states", "states")
             at = StateOffset(buffer, place.offset)
-            base = f"({c_type(buffer.dtype)} *)({states}[{item}] + {self.parameter(at, 'size_t', 'at', at)})"
+            offset = self.parameter(at, "size_t", "at", at)
+            base = f"({c_type(buffer.dtype)} *)({states}[{item}] + {offset})"
         else:
             base = self.pointer(buffer, place.offset, place.shift)
         return " + ".join([base, *plain])

@@ -162,7 +162,7 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     """Without in-place ops, whose effect on views the graph does not show."""
     schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
     if any(schema is not None and schema.is_mutable for schema in schemas):
-        return program.run_decompositions({})
+        program = program.run_decompositions({})
     return program
 
 
@@ -188,7 +188,7 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
 
 
 def _trace(model: torch.nn.Module, example: Example) -> Capture:
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     inputs = tuple(x.clone() for x in example.tensors)
     for x, axis in zip(inputs, example.time_axes, strict=True):
         if axis is not None:

@@ -162,6 +162,7 @@ class _Lowering:
             self.values[node] = _like_offline(self.call(node, name, example), example)
 
     def call(self, node: Node, name: str, example: Any) -> Any:
+        args: Any
         args, kwargs = torch.fx.node.map_arg(
             (node.args, node.kwargs), lambda n: self.operand(n, node)
         )
@@ -273,7 +274,7 @@ def _no_time(reason: str) -> Refusal:
 
 
 def _results(graph: torch.fx.Graph) -> list[Any]:
-    return list(graph.find_nodes(op="output")[0].args[0])  # type: ignore[arg-type]
+    return list(graph.find_nodes(op="output")[0].args[0])
 
 
 def _copied(value: Any) -> Any:

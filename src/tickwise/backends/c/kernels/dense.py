@@ -86,10 +86,9 @@ def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
         own = tiles.Tile(height, vectors, fold)
         chains, unroll = own.chains(steps), own.unroll(steps)
         k.line(f"const tw_tile tile = {{{height}, {vectors}, {chains}, {fold}, {unroll}}};")
-        skipped = f" + group * {packed.shape[1]}" * (groups > 1)
-        k.line(
-            f"const tw_vec *w = (const tw_vec *)({weights}{skipped} + column * {(taps * steps + 1) * fold});"
-        )
+        start = f"{weights} + column * {(taps * steps + 1) * fold}"
+        start += f" + group * {packed.shape[1]}" * (groups > 1)
+        k.line(f"const tw_vec *w = (const tw_vec *)({start});")
         k.line(f"tw_vec sum[{chains * height * vectors}];")
         k.line("tw_tile_start(tile, sum, w);")
         k.line(f"w += {vectors};")
