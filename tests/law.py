@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tickwise as tw
+from tickwise.frontends.torch.capture import at_odd_lengths
 
 
 class Apply(nn.Module):
@@ -26,7 +27,7 @@ class Apply(nn.Module):
 
 
 def offline(model, *inputs):
-    with torch.no_grad():
+    with torch.no_grad(), at_odd_lengths():
         return model(*(x.clone() for x in inputs))
 
 

@@ -112,6 +112,10 @@ def test_any_network_and_chunking_matches_offline(share, seed):
     check_network(seed + share * 2**20)
 
 
+def test_a_network_whose_shortest_input_crashes_onednn():
+    check_network(575)
+
+
 if __name__ == "__main__":
     faulthandler.enable()
     torch.set_num_threads(1)

@@ -153,7 +153,7 @@ def recurrent(
         "returns its final state, which is only known at the end",
         "use its output sequence alone, as in `y, _ = rnn(x)`",
     )
-    last = [stack(states, 0) for states in zip(*finals, strict=True)]
+    last: list[Array | Refusal] = [stack(states, 0) for states in zip(*finals, strict=True)]
     return [x.move(0, 1) if batch_first else x, *(last or [at_end] * len(initial))]
 
 

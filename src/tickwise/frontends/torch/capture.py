@@ -158,6 +158,16 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
+@contextlib.contextmanager
+def at_odd_lengths() -> Iterator[None]:
+    """For running a model at lengths of our choosing: oneDNN crashes on some very short ones."""
+    with (
+        quietly(),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+    ):
+        yield
+
+
 def _functional(program: ExportedProgram) -> ExportedProgram:
     """Without in-place ops, whose effect on views the graph does not show."""
     schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)

@@ -14,7 +14,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError
-from tickwise.frontends.torch.capture import LENGTH_FIX, Capture, Guard, quietly
+from tickwise.frontends.torch.capture import LENGTH_FIX, Capture, Guard, at_odd_lengths
 from tickwise.ir import TIME, Size, length
 from tickwise.ir.model import Limit, Requirement, leaves
 
@@ -83,7 +83,7 @@ class Prober:
     def _differs(self, total: int) -> bool:
         traced = self.traced
         try:
-            with quietly():
+            with at_odd_lengths():
                 expected = leaves(traced.original(*traced.example.resized(total).tensors))
         except Exception:  # the model has no answer for this length, so none can be wrong
             return False
@@ -102,7 +102,7 @@ class Prober:
         traced, program = self.traced, self.traced.program
         given = dict(zip(traced.user_inputs, traced.example.resized(total).tensors, strict=True))
         nodes = program.graph.find_nodes(op="placeholder")
-        with quietly():
+        with at_odd_lengths():
             results = program.graph_module(
                 *(given[node] if node in given else traced.weights[node.name] for node in nodes)
             )
