@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from law import Apply
 from torch import nn
 
-WIDTHS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 33)
+WIDTHS = (1, 1, 1, 2, 3, 4, 6, 8, 12, 17, 24, 33)
 MAX_LENGTH = 400
 
 

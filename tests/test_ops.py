@@ -203,6 +203,9 @@ CASES = {
         lambda x: two_by_three(x).transpose(1, 2).reshape(1, 2, 3, -1) * 2
     ),
     "interleave": lambda: Apply(lambda x: torch.stack([x, -x], -1).view(1, 6, -1)[..., 1::3]),
+    "taps as grouped channels": lambda: Apply(
+        lambda x, conv: conv(x[:, 0].unfold(1, 4, 2).mT), nn.Conv1d(4, 8, 1, groups=2)
+    ),
     "pixel shuffle": lambda: Apply(lambda x: F.pixel_shuffle(x[:, :4, None], 2)),
     "im2col": lambda: Apply(lambda x: F.unfold(x.mT[None], (2, 3), padding=(0, 1))),
     "frame by frame matmul": lambda: Apply(

@@ -40,13 +40,11 @@ def _contiguous_depth(k: Kernel, node: Node, x: Place) -> list[int]:
 
 
 def wants_copy(k: Kernel, node: Node, x: Place) -> bool:
-    """Whether gathering the taps first is cheaper than an address for nearly every input."""
+    """Whether to gather the taps first, rather than compute an address for nearly every input."""
+    if node.attrs["groups"] > 1:
+        return x.wraps(len(x.shape) - 1)
     depth = math.prod(x.shape[axis] for axis in _contiguous_depth(k, node, x))
-    return (
-        depth < 4
-        and node.attrs["groups"] == 1
-        and node.inputs[1].frame_size > depth * node.inputs[1].frame[0]
-    )
+    return depth < min(4, math.prod(node.inputs[1].frame[1:]))
 
 
 def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
