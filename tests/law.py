@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import tickwise as tw
-from tickwise.frontends.torch.capture import at_odd_lengths
+from tickwise.frontends.torch.capture import rehearsal
 
 
 class Apply(nn.Module):
@@ -27,7 +27,7 @@ class Apply(nn.Module):
 
 
 def offline(model, *inputs):
-    with torch.no_grad(), at_odd_lengths():
+    with torch.no_grad(), rehearsal(model):
         return model(*(x.clone() for x in inputs))
 
 

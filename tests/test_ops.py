@@ -146,6 +146,28 @@ def shared_heads(x):
     return y[..., 0]
 
 
+def shift_in_place(x):
+    y = torch.zeros_like(x)
+    y[:, :2, :-1], y[:, 2:, 1:] = x[:, :2, 1:], x[:, 2:, :-1]
+    return y
+
+
+def conformer_attention(x):
+    t, frames = x.mT.unflatten(2, (2, 3)).transpose(1, 2)[0], x.shape[-1]
+    hidden = torch.ones(frames, frames, dtype=torch.bool).triu(1)
+    scores = torch.bmm(t, t.mT).view(1, 2, frames, frames).masked_fill(hidden, -math.inf)
+    return torch.bmm(scores.softmax(-1).masked_fill(hidden, 0.0).view(2, frames, frames), t).mT
+
+
+def rnn_from_sliced_zeros(x, rnn):
+    rows = x.repeat(2, 1, 1).mT.reshape(-1, 3, 2)
+    return (
+        rnn(rows, x.new_zeros(1, len(x) * 2 * x.shape[-1], 8).chunk(2, -1)[0])[0]
+        .reshape(2, -1, 12)
+        .mT
+    )
+
+
 def two_by_three(x):
     return x.unflatten(1, (2, 3))
 
@@ -187,6 +209,47 @@ CASES = {
         lambda x: x.cummax(-1)[0] + x.cummin(1)[0] + x.tanh().cumprod(-1)
     ),
     "dtype argument": lambda: Apply(lambda x: (x * 3).cumsum(-1, dtype=torch.int64)),
+    "in place after a crop": lambda: Apply(
+        lambda x, conv: conv(x)[..., :-2].relu_().add_(x), nn.Conv1d(6, 6, 3, padding=2)
+    ),
+    "shift in place": lambda: Apply(shift_in_place),
+    "pre-emphasis": lambda: Apply(
+        lambda x: torch.cat([x[..., :1], x[..., 1:] - 0.9 * x[..., :-1]], -1)
+    ),
+    "first frame repeated": lambda: Apply(
+        lambda x: torch.cat([x[..., :1].repeat(1, 1, 3), -x], -1)
+    ),
+    "zeros like a frame": lambda: Apply(
+        lambda x: torch.cat([torch.zeros_like(x[..., :1]), x[..., :-1]], -1)
+    ),
+    "split on time": lambda: Apply(lambda x: x.split([2, x.shape[-1] - 2], -1)[1]),
+    "empty parts": lambda: Apply(
+        lambda x: torch.cat([x.new_zeros(1, 6, 0), torch.cat([x, x[:, 6:]], 1)], -1)
+    ),
+    "float count": lambda: Apply(lambda x: x.cumsum(-1) / torch.arange(1.0, x.shape[-1] + 1)),
+    "float64 for precision": lambda: Apply(
+        lambda x, m: ((m.double().softmax(1) @ (x.double() + 1e6)).mean(1) - 1e6).float(),
+        parameter(2, 6),
+    ),
+    "integer sum": lambda: Apply(
+        lambda x: ((x * 99).long() + 2**40).sum(1) - (x * 9).int().amax(1)
+    ),
+    "variance and mean": lambda: Apply(
+        lambda x: torch.stack([*torch.var_mean(x, 1), *torch.std_mean(x, 1, False)])
+    ),
+    "denormal epsilon": lambda: Apply(
+        lambda x: x.relu() / (x.relu() + 1e-38) + (x.relu() + 1e-40).log()
+    ),
+    "nearest by a third": lambda: Apply(lambda x: F.interpolate(x, scale_factor=1 / 3)),
+    "linear by a half": lambda: Apply(lambda x: F.interpolate(x, scale_factor=0.5, mode="linear")),
+    "nearest-exact": lambda: Apply(
+        lambda x: F.interpolate(x, scale_factor=3, mode="nearest-exact")
+    ),
+    "pixel unshuffle": lambda: Apply(
+        lambda x: F.pixel_unshuffle(F.pad(x, (0, -x.shape[-1] % 2))[None], 2)
+    ),
+    "conformer attention": lambda: Apply(conformer_attention),
+    "rnn from sliced zeros": lambda: Apply(rnn_from_sliced_zeros, nn.GRU(2, 4, batch_first=True)),
     "difference": lambda: Apply(lambda x: x.diff(2)),
     "assignment": lambda: Apply(assign),
     "input changed in place": lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Conv1d(6, 2, 2)),
@@ -272,3 +335,11 @@ def test_a_window_wider_than_the_example_is_found(window):
     x = torch.randn(1, window + 50, 4)
     assert_equal(program(x), offline(Apply(attend), x))
     assert program.receptive_field == window
+
+
+def test_a_stored_mask_is_read_in_full():
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(x, x, x, mask[: x.shape[1], : x.shape[1]] > 0)
+
+    model = Apply(attend, nn.Parameter(torch.ones(2048, 2048).tril().triu(-1500)))
+    assert tw.compile(model, torch.randn(1, 9, 4), time_dim=1).receptive_field == 1501

@@ -110,7 +110,8 @@ def test_a_bad_call_changes_no_stream(backend):
     pool = tw.compile(model, x[0], backend=backend).pool()
     a, closed = pool.open(), pool.open()
     pool.push([a, closed], x[..., :0])
-    pool.close(closed)
+    pool.reset(np.array(closed))
+    pool.close(torch.tensor(closed))
     b = pool.open()
     for ids, chunks, message in [
         ([a, closed], x, f"stream {closed} is not open"),

@@ -262,8 +262,29 @@ def test_the_model_is_untouched_and_its_weights_are_copied(backend):
     assert_equal(pool.push([pool.open()], [X])[0], expected[..., :11])
 
 
-def test_a_float64_model_gives_float64(backend):
-    assert_streams(small().double(), X.double(), backend)
+def test_what_a_model_stores_while_it_runs_is_put_back():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.lengths = None, []
+
+        def forward(self, x):
+            self.last = x + 1
+            self.lengths.append(x.shape[-1])
+            return self.last
+
+    assert tw.check(model := Remembering(), X).ok
+    assert (model.last, model.lengths) == (None, [])
+
+
+def test_a_float64_model_keeps_its_precision(backend):
+    rnn = Apply(lambda x, rnn: rnn(x.mT)[0].mT, nn.GRU(4, 2, batch_first=True))
+    model = nn.Sequential(small(), nn.ConvTranspose1d(2, 4, 3, 2, groups=2), rnn).double()
+    assert_equal(
+        tw.compile(model, X.double(), backend=backend)(X.double()),
+        offline(model, X.double()),
+        1e-12,
+    )
 
 
 def test_an_exported_program_streams_if_its_time_is_dynamic():

@@ -66,7 +66,7 @@ def check(model: Any, example: Any, **options: Any) -> Report:
     """
     import torch
 
-    from tickwise.frontends.torch.capture import at_odd_lengths
+    from tickwise.frontends.torch.capture import rehearsal
     from tickwise.frontends.torch.example import Example
 
     program = compile(model, example, **options)
@@ -76,7 +76,7 @@ def check(model: Any, example: Any, **options: Any) -> Report:
     errors, lengths, failures = [0.0], [], []
     for trial in _trials(program, inputs, choices):
         try:
-            with torch.no_grad(), at_odd_lengths():
+            with torch.no_grad(), rehearsal(offline):
                 expected = leaves(offline(*(x.clone() for x in trial.tensors)))
         except Exception:  # the model does not accept this length
             continue

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, Window, length
+from tickwise.ir import FLOAT, Length, Size, Window, length
 from tickwise.ops import linear, primitives, reductions
 from tickwise.ops import pointwise as p
 from tickwise.ops.activations import dropout, in_train_mode
@@ -20,6 +21,8 @@ from tickwise.ops.masks import CAUSAL, PairMask, additive_to_bool, read_band
 from tickwise.ops.shapes import expand, repeat_interleave, transpose
 from tickwise.ops.table import aten
 from tickwise.ops.windows import windows
+
+_LEAST_SCALE_AFTER_MASK = 0.01  # a finite fill must still leave no weight
 
 
 def _over_time(query: Array, key: Array, value: Array, masks: tuple[PairMask, ...]) -> Array:
@@ -119,6 +122,20 @@ class Scores:
             raise two_time_axes()
         return self
 
+    def scaled(self, factor: float) -> "Scores":
+        if self.masks and factor < _LEAST_SCALE_AFTER_MASK:
+            raise unsupported("scales its scores after masking them", "scale them first")
+        return dataclasses.replace(self, query=self.query * factor)
+
+    def reshaped(self, shape: Sequence[Size]) -> "Scores":
+        """Only the batch and head axes can change."""
+        if self.query.shape[:-2] != self.key.shape[:-2] or not all(
+            isinstance(n, Length) for n in shape[-2:]
+        ):
+            raise two_time_axes()
+        query, key = (x.reshape([*shape[:-2], *x.shape[-2:]]) for x in (self.query, self.key))
+        return dataclasses.replace(self, query=query, key=key)
+
     def masked(self, mask: Any) -> "Scores":
         if self.normalised or not isinstance(mask, PairMask):
             raise unsupported(
@@ -159,6 +176,11 @@ def _number(value: Any) -> float:
 
 
 def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores:
+    if scores.normalised and _number(fill) == 0 and isinstance(mask, PairMask):
+        # Zeroing weights that the softmax already left at zero changes nothing.
+        both, frames = (*scores.masks, mask.mapped(lambda m: m == visible)), scores.query.frames
+        if read_band(both, frames) == read_band(scores.masks, frames):
+            return scores
     if additive_to_bool(np.array(_number(fill))):
         raise two_time_axes()
     is_mask = isinstance(mask, PairMask)
@@ -169,9 +191,9 @@ def on_scores(op: str, *arguments: Any) -> Any:
     """Lower an op that has `Scores` or a `PairMask` among its arguments."""
     match op, arguments:
         case ("mul", (Scores() as s, factor) | (factor, Scores() as s)) if not s.normalised:
-            return dataclasses.replace(s, query=s.query * _number(factor))
+            return s.scaled(_number(factor))
         case ("div", (Scores() as s, divisor)) if not s.normalised:
-            return dataclasses.replace(s, query=s.query * (1 / _number(divisor)))
+            return s.scaled(1 / _number(divisor))
         case ("add", (Scores() as s, mask, 1) | (mask, Scores() as s, 1)):
             return s.masked(mask.mapped(additive_to_bool) if isinstance(mask, PairMask) else mask)
         case ("baddbmm", (PairMask() as mask, a, b, 1, 1)):
@@ -183,6 +205,8 @@ def on_scores(op: str, *arguments: Any) -> Any:
         case ("softmax" | "_softmax", (Scores() as s, dim, *_)) if not s.normalised:
             if dim % s.rank == s.rank - 1:
                 return dataclasses.replace(s, normalised=True)
+        case ("view" | "reshape" | "_unsafe_view", (Scores() as s, shape)):
+            return s.reshaped(shape)
         case ("dropout", (Scores() as s, *options)):
             dropout(s.query, *options)
             return s

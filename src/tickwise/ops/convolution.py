@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.ir import FLOAT, Length, Size, Window
+from tickwise.ir import Length, Size, Window
 from tickwise.ops.array import Array, Operand, known_value
 from tickwise.ops.builder import current
 from tickwise.ops.linear import contract
@@ -133,7 +133,7 @@ def _phases(
     """A transposed kernel as an ordinary one whose outputs are [group, *phases, channel]."""
     inputs, outputs, *size = kernel.shape
     taps = [window.size for window in geometry]
-    phased = np.zeros((groups, *strides, outputs, inputs // groups, *taps), FLOAT)
+    phased = np.zeros((groups, *strides, outputs, inputs // groups, *taps), kernel.dtype)
     grouped = kernel.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
     for index in np.ndindex(*size):
         places = [divmod(k * gap, step) for k, gap, step in zip(index, gaps, strides, strict=True)]

@@ -20,7 +20,10 @@ def positions(frames: Length) -> Array:
 
 
 @aten("arange.start_step")
-def arange(start: Size, end: Size, step: int, *_: Any) -> Array:
+def arange(start: Any, end: Size, step: Any, *_: Any) -> Array:
+    if not all(isinstance(n, Length) or n == int(n) for n in (start, step)):
+        raise unsupported("counts in fractions", "count in integers, then scale")
+    start, step = (n if isinstance(n, Length) else int(n) for n in (start, step))
     frames = (end - start + step - 1) // step if isinstance(step, int) and step > 0 else None
     if not isinstance(frames, Length) or isinstance(start, Length):
         raise not_streamable("counts from the end of the input", "count up from a constant")

@@ -9,7 +9,7 @@ from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import FLOAT, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, known_value, lift, wrap
-from tickwise.ops.pointwise import add, cast, mul
+from tickwise.ops.pointwise import add, mul
 from tickwise.ops.reductions import reduce
 from tickwise.ops.table import aten
 
@@ -25,7 +25,9 @@ def contract(
         raise not_streamable(
             "mixes all frames with a matrix", "apply it to the channels, or use a convolution"
         )
-    x, outputs = cast(x, FLOAT), weight.shape[0]
+    if x.dtype != FLOAT:
+        return _contract_exactly(x, axes, weight, bias, groups)
+    outputs = weight.shape[0]
     if outputs == groups == x.shape[axes[-1]] or weight[0].size * groups == 1:
         # One input channel per output: nothing to sum across lanes.
         shape = [1] * x.rank
@@ -44,6 +46,18 @@ def contract(
     return wrap(primitives.dense(arranged, weights, constant(offsets), groups), result)
 
 
+def _contract_exactly(
+    x: Array, axes: Sequence[int], weight: np.ndarray, bias: np.ndarray | None, groups: int
+) -> Array:
+    """For float64 and integers, which have no tuned kernel."""
+    rank, moved = x.rank, [*(a for a in range(x.rank) if a not in axes), *axes]
+    x = x.permute(moved).split(-1, groups, 1, -1)  # [..., *taps, group, output, channel]
+    factor = np.moveaxis(weight.reshape(groups, -1, *weight.shape[1:]), (0, 1), (-3, -2))
+    summed = [*range(rank - len(axes), rank - 1), rank + 1]
+    y = reduce("sum", [x, factor], summed).merge(-3, -1)
+    return (y if bias is None else add(y, bias)).permute(np.argsort(moved).tolist())
+
+
 def _is_constant(x: Operand | None) -> bool:
     return not isinstance(x, Array) or x.tensor.value is not None
 
@@ -55,8 +69,6 @@ def _times_matrix(x: Array, axis: int, matrix: np.ndarray, bias: np.ndarray | No
 @aten("matmul", "mm", "bmm", "mv")
 def matmul(left: Operand, right: Operand) -> Array:
     a, b = lift(left), lift(right)
-    if a.dtype.kind != "f":
-        raise unsupported("multiplies integer matrices", "convert them with `.float()` first")
     if b.rank == 1:
         return matmul(a, b.unsqueeze(1)).squeeze(-1)
     if a.rank == 1:

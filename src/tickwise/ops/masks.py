@@ -9,8 +9,7 @@ from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Length, length
 from tickwise.ops.builder import current
 
-_FIRST_PROBE_FRAMES = 48
-_GROWTH_PROBE_FRAMES = 1024  # how far to look for a window that no constant hints at
+_LEAST_PROBE_FRAMES = 1024  # how far to look even if no number in the mask's code is as large
 _MOST_PROBE_FRAMES = 10_000
 _HIDES = -1e4  # an additive mask this low leaves no weight in float32
 
@@ -73,30 +72,26 @@ def read_band(masks: Sequence[PairMask], frames: Length) -> Band:
     """The band that all of `masks` (True is visible) leave, checked at several lengths."""
     if masks and all(mask is CAUSAL for mask in masks):
         return Band(None, 0)
-    hint = max((mask.largest_number for mask in masks), default=0)
-    enough = max(hint + hint // 4 + 8, _FIRST_PROBE_FRAMES)
-    furthest = max(enough, _GROWTH_PROBE_FRAMES)
-    if (limit := current().limit) is not None:
-        furthest = min(furthest, length.value_at(frames, limit.total))
-    if (max_total := current().max_total) is not None and enough > _MOST_PROBE_FRAMES:
-        furthest = min(furthest, length.value_at(frames, max_total))
+    builder, hint = current(), max((mask.largest_number for mask in masks), default=0)
+    furthest = max(hint + hint // 4 + 8, _LEAST_PROBE_FRAMES)
+    if furthest > _MOST_PROBE_FRAMES and builder.max_total is not None:
+        builder.bound_total(builder.max_total, f"max_length bounds the mask of {builder.source}")
+    if builder.limit is not None:
+        furthest = min(furthest, length.value_at(frames, builder.limit.total))
     if furthest > _MOST_PROBE_FRAMES:
         raise unsupported(
             f"has a mask that may reach {hint} frames, too far to check",
             f"use a narrower window, `is_causal=True`, or a max_length below {_MOST_PROBE_FRAMES}",
         )
-    for wanted in (min(enough, furthest), furthest):
-        visible = _visible(masks, frames, wanted)
-        band, size = _band_of(visible), len(visible)
-        if band is None:
-            raise unsupported(
-                "has a mask that is not one band around each frame",
-                "use a causal or sliding-window mask",
-            )
-        back, ahead = band
-        if max(band) < size - 1:
-            break
-    for shorter in (size // 3 + 1, size - 1):
+    visible = _visible(masks, frames, furthest)
+    band, size = _band_of(visible), len(visible)
+    if band is None:
+        raise unsupported(
+            "has a mask that is not one band around each frame",
+            "use a causal or sliding-window mask",
+        )
+    back, ahead = band
+    for shorter in (size // 16 + 1, size // 3 + 1):
         part = _visible(masks, frames, shorter)
         if (part != visible[: len(part), : len(part)]).any():
             raise not_streamable("has a mask that changes with the length", "use a fixed window")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, Fill, Length, Size, Window, length
+from tickwise.ir import Fill, Length, Size, Window, length
 from tickwise.ops.array import Array, lift
 from tickwise.ops.patches import patches, per_axis
 from tickwise.ops.pointwise import div, mul
@@ -61,7 +61,7 @@ def avg_pool(rank: int, x: Array, *options: Any) -> Array:
         if not ceil and (counts_padding or window.start == 0):
             scale /= window.size
             continue
-        ones = filled([x.shape[i - rank] + 2 * counted], 1, FLOAT)
+        ones = filled([x.shape[i - rank] + 2 * counted], 1, x.dtype)
         inside = Window(window.size, window.stride, 1, window.start + counted, 0.0)
         taps = reduce("sum", [windows(ones, 0, inside, count)], [1])
         y = div(y, taps.reshape([-1, *[1] * (rank - 1 - i)]))

@@ -115,7 +115,7 @@ def reduce(how: Reduction, factors: Sequence[Tensor], axes: Sequence[int]) -> Te
     """Reduce one tensor, or the broadcast product of two, over static axes."""
     full = np.broadcast_shapes(*(x.frame for x in factors))
     frame = [size for axis, size in enumerate(full, 1) if axis not in axes]
-    return framewise(REDUCE, factors, frame, FLOAT, how=how, axes=tuple(sorted(axes)))
+    return framewise(REDUCE, factors, frame, factors[0].dtype, how=how, axes=tuple(sorted(axes)))
 
 
 def take(table: Tensor, index: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import BOOL, FLOAT
+from tickwise.ir import BOOL, FLOAT, INDEX
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
 from tickwise.ops.activations import clamp, in_train_mode, power
 from tickwise.ops.array import Array, Operand, known_value, lift, static, wrap
-from tickwise.ops.broadcast import align
+from tickwise.ops.broadcast import align, common_dtype
 from tickwise.ops.primitives import Reduction
-from tickwise.ops.table import aten
+from tickwise.ops.table import ATEN, aten
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -32,7 +32,9 @@ def _axes(x: Array, dims: Any, doing: str) -> list[int]:
 
 def reduce(how: Reduction, factors: Sequence[Operand], axes: Sequence[int]) -> Array:
     """Reduce one operand, or the product of two; the reduced axes stay, with size 1."""
-    tensors, groups = align([p.cast(x, FLOAT) for x in factors])
+    dtype = common_dtype(factors)
+    dtype = FLOAT if dtype == BOOL else dtype if dtype.kind == "f" else INDEX
+    tensors, groups = align([p.cast(x, dtype) for x in factors])
     reduced = [physical for axis in axes for physical in groups[axis]]
     if 0 in reduced:
         raise not_streamable("sums over all time", _RUNNING)
@@ -45,8 +47,6 @@ def reduce(how: Reduction, factors: Sequence[Operand], axes: Sequence[int]) -> A
 
 def _reduced(how: Reduction, x: Array, dims: Dims, keep: bool, doing: str) -> Array:
     axes = _axes(x, dims, doing)
-    if x.dtype.kind in "iu" and x.dtype.itemsize > 2:
-        raise unsupported("reduces integers", "convert them with `.float()` first")
     y = reduce(how, [x], axes)
     return y if keep else y.squeeze(*axes)
 
@@ -106,6 +106,12 @@ def var(x: Array, dims: Any = None, correction: float | None = None, keep: bool 
     return y if keep else y.squeeze(*axes)
 
 
+aten("var_mean.correction")(lambda x, dims, n, keep: [var(x, dims, n, keep), mean(x, dims, keep)])
+aten("std_mean.correction")(
+    lambda x, dims, n, keep: [p.sqrt(var(x, dims, n, keep)), mean(x, dims, keep)]
+)
+aten("var_mean.dim")(ATEN["var_mean.correction"])
+aten("std_mean.dim")(ATEN["std_mean.correction"])
 aten("std")(lambda *arguments: p.sqrt(var(*arguments)))
 
 
@@ -131,7 +137,6 @@ def linalg_norm(x: Array, order: Any, dims: Dims, *options: Any) -> Array:
 
 
 def _below_peak(x: Array, dims: Dims, doing: str) -> Array:
-    x = p.cast(x, FLOAT)
     return p.sub(x, amax(x, _axes(x, dims, doing), True))
 
 

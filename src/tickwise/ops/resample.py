@@ -9,20 +9,42 @@ import numpy as np
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import FLOAT, Length, Size, Window, length
 from tickwise.ops.array import Array, lift
+from tickwise.ops.builder import current
 from tickwise.ops.gather import take
 from tickwise.ops.pointwise import add
+from tickwise.ops.reductions import mean
 from tickwise.ops.shapes import repeat_interleave, select
 from tickwise.ops.table import aten
 from tickwise.ops.windows import shifted, windows
+
+_CHECKED_FRAMES = 1 << 16
 
 
 def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return values.astype(FLOAT).reshape(-1, *[1] * (rank - 1 - axis))
 
 
+def _uneven(factor: Fraction | float) -> Exception:
+    return unsupported(
+        f"resamples time by {float(factor):g}, which PyTorch's rounding makes irregular",
+        "use `repeat_interleave` or a whole factor, then a stride or pooling",
+    )
+
+
+def _nearest(at: np.ndarray, step: float, mode: str) -> np.ndarray:
+    """PyTorch's source indices, which it computes in float32."""
+    centres = at.astype(FLOAT) + np.float32(0.5 * (mode == "nearest-exact"))
+    return (centres * np.float32(step)).astype(int)
+
+
 def _time_factor(size: Length, wanted: Size | None, scale: float | None) -> Fraction:
     if scale is not None:
-        return Fraction(scale)
+        factor, sizes = Fraction(scale).limit_denominator(1000), np.arange(_CHECKED_FRAMES)
+        if not np.array_equal(
+            np.floor(sizes * scale), sizes * factor.numerator // factor.denominator
+        ):
+            raise _uneven(scale)
+        return factor
     assert wanted is not None
     factor = length.rate(wanted) / size.rate
     if not factor or not length.same(wanted * factor.denominator, size * factor.numerator):
@@ -41,20 +63,18 @@ def _resize_time(x: Array, axis: int, factor: Fraction, mode: str, corners: bool
         raise not_streamable(
             "places every frame by the total length (align_corners=True)", "use align_corners=False"
         )
-    if mode == "nearest" and up < 64:
-        return shifted(
-            repeat_interleave(x, up, axis),
-            axis,
-            0,
-            size * up // factor.denominator,
-            step=factor.denominator,
-        )
-    if factor.denominator != 1:
-        raise unsupported(
-            f"resamples time by {float(factor):g}", "use a whole factor, then a stride or pooling"
-        )
+    down, count = factor.denominator, size * up // factor.denominator
+    current().require(count - 1, "enough frames for one output", too_short=True)
     if mode != "linear":
-        return repeat_interleave(x, up, axis)
+        at, half = np.arange(_CHECKED_FRAMES), down // 2 * (mode == "nearest-exact")
+        if not np.array_equal(_nearest(at, float(1 / factor), mode), (at * down + half) // up):
+            raise _uneven(factor)
+        return shifted(repeat_interleave(x, up, axis), axis, half, count, step=down)
+    if up == 1:  # each output lies on one frame, or midway between two
+        nearest = windows(x, axis, Window(2 - down % 2, down, start=(down - 1) // 2), count)
+        return mean(nearest, -1)
+    if down != 1:
+        raise _uneven(factor)
     # Pair j makes the outputs that lie between frames j - 1 and j.
     pairs = windows(x, axis, Window(2, start=-1, fill="replicate"), size + 1)
     before, after = (select(pairs, -1, tap).unsqueeze(axis + 1) for tap in (0, 1))
@@ -68,8 +88,9 @@ def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corn
     size = x.static_size(axis, "resizes")
     at, stride, half = np.arange(count, dtype=FLOAT), np.float32(step), np.float32(0.5)
     if mode != "linear":
-        source = (at + half if mode == "nearest-exact" else at) * stride
-        return take(x, axis, lift(source.astype(int).clip(max=size - 1)))
+        if count == 2 * size and step != 0.5:  # some of PyTorch's kernels then ignore the scale
+            raise unsupported(f"doubles an axis by a scale of {1 / step:g}", "pass `size`")
+        return take(x, axis, lift(_nearest(at, step, mode).clip(max=size - 1)))
     if corners:
         source = at * np.float32((size - 1) / max(count - 1, 1))
     else:

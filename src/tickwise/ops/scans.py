@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import FLOAT, INDEX, Tensor, constant
+from tickwise.ir import INDEX, Tensor, constant
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
 from tickwise.ops.activations import clamp, in_train_mode
@@ -126,7 +126,7 @@ def recurrent(
     batch_first: bool,
 ) -> list[Array | Refusal]:
     """The output sequence, then each final state."""
-    x = p.cast(x.move(1, 0) if batch_first else x, FLOAT)
+    x = x.move(1, 0) if batch_first else x
     if train and dropout > 0 and layers > 1:
         raise in_train_mode("dropout makes the result random")
     if bidirectional and x.time_axis == 0:
@@ -159,7 +159,7 @@ def recurrent(
 
 def _layer_state(states: Array, index: int, x: Array) -> Operand:
     if (scalar := repeated_value(states)) is not None:
-        return np.full((1, states.static_size(2, "carries a state")), scalar, FLOAT)
+        return np.full((1, states.static_size(2, "carries a state")), scalar, x.dtype)
     return p.cast(select(states, 0, index), x.dtype)
 
 

@@ -6,18 +6,72 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import Length, Size, length
+from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
+from tickwise.ir import BOOL, Length, Size, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift, static, wrap
 from tickwise.ops.broadcast import common_dtype, two_time_axes
+from tickwise.ops.builder import current
 from tickwise.ops.gather import arange, positions, take
 from tickwise.ops.join import join_static
 from tickwise.ops.pointwise import at_most, cast, where
 from tickwise.ops.table import aten
-from tickwise.ops.windows import fixed_offset, pad_axis, repeated_value, shifted
+from tickwise.ops.windows import filled, fixed_offset, pad_axis, repeated_value, shifted
 
 _NO_END = 2**62  # `x[a:]` is exported with the largest int64 as its end
+
+
+class FirstFrames(Refusal):
+    """The start of a sequence. It cannot stream by itself, but `cat` can put it before another."""
+
+    def __init__(self, source: Array, axis: int, count: int, repeats: int = 1) -> None:
+        super().__init__(NotStreamable, "keeps only the first frames", "return every frame")
+        self.source, self.axis, self.count, self.repeats = source, axis, count, repeats
+
+
+def on_first_frames(op: str, *arguments: Any) -> Array:
+    """Lower an op that has `FirstFrames` among its arguments."""
+    match op, arguments:
+        case ("cat" | "concat" | "concatenate", ([FirstFrames() as head, *rest], dim)) if (
+            head.count
+        ):
+            if (
+                rest
+                and head.source.axis(dim) == head.axis
+                and not any(isinstance(x, Refusal) for x in rest)
+            ):
+                return _after_first_frames(head, cat(rest, dim))
+        case ("repeat" | "expand", (FirstFrames(count=1) as head, sizes, *_)):
+            kept = [1] * len(sizes) if op == "repeat" else head.source.shape
+            changed = [
+                a for a, (n, own) in enumerate(zip(sizes, kept, strict=False)) if n not in (own, -1)
+            ]
+            if (
+                len(sizes) == head.source.rank
+                and changed == [head.axis]
+                and isinstance(sizes[head.axis], int)
+            ):
+                raise FirstFrames(head.source, head.axis, 1, head.repeats * sizes[head.axis])
+    raise not_streamable(
+        "uses the first frames of a sequence on their own",
+        "return every frame; to extend an edge, use `F.pad` with mode='replicate'",
+    )
+
+
+def _after_first_frames(head: FirstFrames, x: Array) -> Array:
+    axis, count = head.axis, head.count * head.repeats
+    if length.rate(x.shape[axis]) != length.rate(head.source.shape[axis]):
+        raise not_streamable("joins sequences of different rates", "use `F.pad`")
+    current().require(head.source.shape[axis] - head.count, f"at least {head.count} frames")
+    x = pad_axis(x, axis, count, 0, 0.0).isolated(axis)
+    start = shifted(
+        head.source, axis, 1 - head.repeats, x.frames, "replicate" if head.repeats > 1 else 0.0
+    )
+    return where(_along(positions(x.frames) < count, axis, x.rank), start, x)
+
+
+def _along(values: Array, axis: int, rank: int) -> Array:
+    return values.with_rank(rank).move(-1, axis)
 
 
 @aten("transpose", "swapaxes", "swapdims")
@@ -128,9 +182,8 @@ def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step:
             "return every frame and keep the latest one yourself",
         )
     if length.rate(last) == 0:
-        raise not_streamable(
-            "keeps only the first frames",
-            "return every frame; to extend an edge, use `F.pad` with mode='replicate'",
+        raise FirstFrames(
+            x, axis, last if first == 0 and step == 1 and isinstance(last, int) else 0
         )
     first = fixed_offset(first, "crops")
     count = length.maximum((length.minimum(last, size) - first + step - 1) // step, 0)
@@ -154,10 +207,15 @@ def select(x: Array, dim: int, index: Size) -> Array:
 
 
 @aten("split_with_sizes", "unsafe_split_with_sizes")
-def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Array]:
-    counts = static([*sizes, x.static_size(dim, "splits")])[:-1]
-    starts = itertools.accumulate(counts, initial=0)
-    return [narrow(x, dim, start, count) for start, count in zip(starts, counts, strict=False)]
+def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Any]:
+    """A part that cannot stream is its refusal, which matters only if it is used."""
+    parts: list[Any] = []
+    for start, count in zip(itertools.accumulate([0, *sizes]), sizes, strict=False):
+        try:
+            parts.append(narrow(x, dim, start, count))
+        except Refusal as refusal:
+            parts.append(refusal)
+    return parts
 
 
 @aten("split", "unsafe_split")
@@ -205,8 +263,7 @@ def cat(operands: Sequence[Operand], dim: int) -> Array:
 
 def _overwrite_start(x: Array, axis: int, prefix: Array) -> Array:
     count, at = prefix.static_size(axis, "prepends"), positions(x.frames)
-    early = (at < count).with_rank(x.rank).move(-1, axis)
-    return where(early, take(prefix, axis, at_most(at, count - 1)), x)
+    return where(_along(at < count, axis, x.rank), take(prefix, axis, at_most(at, count - 1)), x)
 
 
 @aten("stack")
@@ -224,10 +281,10 @@ def slice_scatter(
         return new
     if isinstance(size, Length):
         first = fixed_offset(_clamped(start, size, 0), "assigns")
-        if step != 1 or not length.same(_clamped(end, size, size), size):
-            raise unsupported("assigns to a part of time", "build the result with `F.pad`")
-        late = (positions(size) >= first).with_rank(x.rank).move(-1, axis)
-        return where(late, shifted(new, axis, -first, size, 0.0), x)
+        if step != 1 or length.rate(new.shape[axis]) != size.rate:
+            raise unsupported("assigns to single frames", "build the result with `torch.cat`")
+        inside = shifted(filled([new.shape[axis]], True, BOOL), 0, -first, size, 0.0)
+        return where(_along(inside, axis, x.rank), shifted(new, axis, -first, size, 0.0), x)
     replaced = _static_range(size, start, end, step)
     order = np.arange(size)
     order[replaced] = size + np.arange(len(replaced))
@@ -252,6 +309,12 @@ def diff(x: Array, order: int, dim: int, before: Operand | None, after: Operand 
 def pixel_shuffle(x: Array, factor: int) -> Array:
     x = x.split(-3, -1, factor, factor)
     return x.move(-3, -1).move(-4, -3).merge(-4, -3).merge(-2, -1)
+
+
+@aten("pixel_unshuffle")
+def pixel_unshuffle(x: Array, factor: int) -> Array:
+    x = x.split(-1, -1, factor).split(-3, -1, factor)
+    return x.move(-3, -4).move(-1, -3).merge(-5, -3)
 
 
 @aten("channel_shuffle")

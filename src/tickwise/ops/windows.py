@@ -13,7 +13,7 @@ from tickwise.ops.array import Array, lift, static, wrap
 from tickwise.ops.builder import current
 from tickwise.ops.gather import take
 from tickwise.ops.join import join_static
-from tickwise.ops.table import aten
+from tickwise.ops.table import Role, aten, role_of
 
 
 def fixed_offset(offset: Size, doing: str) -> int:
@@ -182,8 +182,12 @@ def unfold(x: Array, dim: int, size: Size, step: Size) -> Array:
 
 def repeated_value(x: Array) -> Any:
     """The value of an array that holds a single one, as `zeros(n)` does; else None."""
-    node = primitives.producer(primitives.unreshaped(x.tensor), primitives.REPEAT)
-    return (x.tensor if node is None else node.inputs[0]).scalar
+    tensor = x.tensor
+    while node := current().producers.get(tensor):
+        if node.op != primitives.REPEAT and role_of(node.op) is not Role.VIEW:
+            break
+        tensor = node.inputs[0]
+    return tensor.scalar
 
 
 def filled(shape: Sequence[Size], value: Any, dtype: np.dtype[Any]) -> Array:

@@ -125,6 +125,7 @@ class _Fuser:
         on_lanes = runs_on_lanes(bundle[0])
         if group.head is None:
             return on_lanes == runs_on_lanes(group.tail[0])
+        on_lanes = on_lanes and group.head.output.dtype == FLOAT
         return on_lanes and not any(PRIMITIVES[member.op].costly for member in bundle)
 
     def can_wait(self, bundle: list[Node]) -> bool:

@@ -106,7 +106,7 @@ class Pool:
         with self._lock:
             handle = int(self._look_up([id])[0])
             tail = self._interface.tail(self._worker, handle, self._states.received(handle))
-            del self._handles[id], self._fixed[id]
+            del self._handles[int(id)], self._fixed[int(id)]
             self._latest = None
             self._states.release(handle)
             return self._interface.result(tail, self._flavour)
@@ -114,7 +114,7 @@ class Pool:
     def reset(self, id: int) -> None:
         """Make a stream forget its input so far. Its id and fixed inputs stay."""
         with self._lock:
-            self._worker.start(int(self._look_up([id])[0]), self._fixed[id])
+            self._worker.start(int(self._look_up([id])[0]), self._fixed[int(id)])
 
     def __reduce__(self) -> Any:
         raise TypeError("a Pool cannot be copied or pickled; make another with `program.pool()`")

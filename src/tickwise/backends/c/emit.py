@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
 
+import numpy as np
+
 from tickwise.backends.c.layout import Layout, lay_out
 from tickwise.backends.c.lowering import Storage, lower
 from tickwise.backends.c.places import Buffer, Space
 from tickwise.backends.c.steps import Call, Loop, Mend, Step, buffers_of, calls_of
 from tickwise.backends.c.target import Batch, Target, is_recurrent
 from tickwise.backends.c.writer import Argument, Pointer, c_type, comment, literal
-from tickwise.ir import Length, Node, Size
+from tickwise.ir import FLOAT, Graph, Length, Node, Size
 from tickwise.passes.streamify import Edges, StepGraph
 
 _HEADERS = ("vector.h", "functions.h", "history.h", "dense.h", "attention.h", "profile.h", "call.h")
@@ -57,6 +59,12 @@ def _length(size: Size, total: str) -> str:
     return str(size.at(_Integer(total), lambda a, b: _Integer(f"tw_most({a}, {b})")))
 
 
+def _has_denormal_literal(graph: Graph) -> bool:
+    """An epsilon that small must not be flushed to zero."""
+    literals = (x.scalar for node in graph.nodes for x in node.inputs if x.dtype == FLOAT)
+    return any(value and abs(value) < np.finfo(FLOAT).tiny for value in literals)
+
+
 def generate(
     program: StepGraph, target: Target, batch: Batch, limit: int | None, profile: bool = False
 ) -> Generated:
@@ -95,6 +103,7 @@ class _Emitter:
             "RECURRENT": int(is_recurrent(program)),
             "INPUTS": len(program.inputs),
             "OUTPUTS": len(program.step.outputs),
+            "FLUSH": int(not any(map(_has_denormal_literal, (program.step, program.setup)))),
             "PROFILE": int(profile),
         }
         functions = [*self.step_function(), "", *self.setup_function()]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from tickwise.backends.torch.history import with_edges
 from tickwise.backends.torch.ops import form_of, same_rows, torch_dtype, windows
 from tickwise.ir import Graph, Node, Tensor, length
 from tickwise.ops import primitives
@@ -93,21 +94,7 @@ class Interpreter:
 
 
 def _with_edges(history: torch.Tensor, node: Node, moment: Moment) -> torch.Tensor:
-    """The history with its padding in the slots that lie outside the signal."""
     edges: Edges = node.attrs["edges"]
     past, x = node.inputs
-    oldest, frames = (
-        moment.tick * x.rows - edges.delay - past.rows,
-        length.value_at(edges.frames, moment.end),
-    )
-    if edges.fill is None or (oldest >= 0 and oldest + len(history) <= frames):
-        return history
-    index = torch.arange(oldest, oldest + len(history), device=history.device)
-    if isinstance(edges.fill, float):
-        outside = (index < 0) | (index >= frames)
-        return history.masked_fill(outside.reshape(-1, *[1] * len(x.frame)), edges.fill)
-    source = index.clamp(0, max(frames - 1, 0))
-    if edges.fill == "reflect":
-        source = 2 * source - index
-    available = (source >= oldest) & (source < oldest + len(history))
-    return history[torch.where(available, source, index) - oldest]
+    oldest = moment.tick * x.rows - edges.delay - past.rows
+    return with_edges(history, 0, oldest, length.value_at(edges.frames, moment.end), edges.fill)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import logging
 import re
@@ -159,13 +160,26 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def at_odd_lengths() -> Iterator[None]:
-    """For running a model at lengths of our choosing: oneDNN crashes on some very short ones."""
-    with (
-        quietly(),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
-    ):
-        yield
+def rehearsal(model: Any) -> Iterator[None]:
+    """For running the user's model on inputs of our choosing: what it stores is put back."""
+    own = [vars(module) for module in model.modules()]
+    containers = [*own, *(v for each in own for v in each.values() if isinstance(v, list | dict))]
+    saved = [(container, copy.copy(container)) for container in containers]
+    try:
+        # oneDNN crashes the process on some very short inputs.
+        with quietly(), torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
+            yield
+    finally:
+        for container, before in saved:
+            if _contents(container) != _contents(before):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(before)
+
+
+def _contents(container: Any) -> list[int]:
+    return list(
+        map(id, [*container, *container.values()] if isinstance(container, dict) else container)
+    )
 
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
@@ -186,6 +200,11 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
             code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
             line = f" at {_describe(frame.f_code.co_filename, number, code)}"
     reason = (str(cause).strip().splitlines() or [""])[0][:300]
+    if "_detect_is_causal_mask" in "".join(traceback.format_tb(cause.__traceback__)):
+        return CaptureError(
+            f"{place} looks at its mask's values{line}. Fix: pass `is_causal=True` beside a "
+            "causal mask, or `is_causal=False` beside any other."
+        )
     if "DataDependent" in type(cause).__name__:
         return CaptureError(
             f"{place} decides in Python on a tensor's values{line}. "
@@ -204,7 +223,7 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
         if axis is not None:
             shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
     try:
-        with quietly():
+        with rehearsal(model):
             with Substitutes():
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
             traced = Capture(program, model, example, type(model).__name__)

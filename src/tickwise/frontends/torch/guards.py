@@ -14,7 +14,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError
-from tickwise.frontends.torch.capture import LENGTH_FIX, Capture, Guard, at_odd_lengths
+from tickwise.frontends.torch.capture import LENGTH_FIX, Capture, Guard, rehearsal
 from tickwise.ir import TIME, Size, length
 from tickwise.ir.model import Limit, Requirement, leaves
 
@@ -44,6 +44,11 @@ class Prober:
     def shortest(self) -> tuple[Requirement, ...]:
         """Where the model takes another path for short inputs, the need for a longer one."""
         traced, guards = self.traced, self._nearest(longer=False)
+        if self._differs(traced.example.total):
+            raise CaptureError(
+                f"{traced.name} gives other results than its own trace. "
+                "Fix: keep no state between calls, and take the same path while being exported."
+            )
         ladder = {2**power for power in range(max(guards, default=0).bit_length())}
         right = traced.example.total
         for wrong in sorted(ladder | set(guards), reverse=True):
@@ -83,7 +88,7 @@ class Prober:
     def _differs(self, total: int) -> bool:
         traced = self.traced
         try:
-            with at_odd_lengths():
+            with rehearsal(traced.original):
                 expected = leaves(traced.original(*traced.example.resized(total).tensors))
         except Exception:  # the model has no answer for this length, so none can be wrong
             return False
@@ -102,7 +107,7 @@ class Prober:
         traced, program = self.traced, self.traced.program
         given = dict(zip(traced.user_inputs, traced.example.resized(total).tensors, strict=True))
         nodes = program.graph.find_nodes(op="placeholder")
-        with at_odd_lengths():
+        with rehearsal(program.graph_module):
             results = program.graph_module(
                 *(given[node] if node in given else traced.weights[node.name] for node in nodes)
             )

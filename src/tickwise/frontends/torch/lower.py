@@ -21,6 +21,7 @@ from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import Builder
 from tickwise.ops.masks import PairMask
 from tickwise.ops.pointwise import cast
+from tickwise.ops.shapes import FirstFrames, on_first_frames
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -132,7 +133,9 @@ class _Lowering:
         except Exception as cause:  # an overload or option that its lowering does not expect
             refusal = cause if isinstance(cause, Refusal) else _unexpected(node, cause)
             blocker = self.blocker(node, refusal)
-            if node in self.reads_data or aten.is_random(node.target):
+            if isinstance(refusal, FirstFrames):
+                self.values[node] = blocker
+            elif node in self.reads_data or aten.is_random(node.target):
                 self.reads_data.add(node)
                 self.blockers.append(blocker)
                 self.values[node] = self.stand_in(node.meta.get("val"))
@@ -140,7 +143,8 @@ class _Lowering:
                 self.values[node] = blocker
 
     def evaluate(self, node: Node) -> None:
-        name, example = aten.op_name(node.target), node.meta.get("val")
+        name = aten.op_name(node.target)
+        example: Any = node.meta.get("val")
         sources = node.all_input_nodes
         if name == "sym_size" and isinstance(x := self.values.get(sources[0]), Array):
             self.known[node] = x.shape[node.args[1]]  # type: ignore[index]
@@ -148,6 +152,11 @@ class _Lowering:
             self.known[node] = self.size_of(example)
         elif isinstance(example, _SYMBOLIC) and node not in self.reads_data:
             raise length_as_value()
+        elif 0 in [n for n in getattr(example, "shape", ()) if isinstance(n, int)]:
+            self.known[node] = torch.empty(0, dtype=example.dtype)  # which `cat` leaves out
+            self.reads_data.discard(node)
+        elif _reads_back_assignment(node):
+            self.alias(node, sources[0].args[1])
         elif name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
             self.inline(node)
         elif not aten.is_random(node.target) and all(
@@ -179,6 +188,10 @@ class _Lowering:
         if not hasattr(node.target, "_schema"):
             raise aten.missing(node.target, {})
         arguments = aten.named_arguments(node.target, args, kwargs)
+        if aten.fill_kind(name) and isinstance(arguments.get("self"), FirstFrames):
+            arguments["self"] = self.stand_in(node.all_input_nodes[0].meta["val"])
+        elif any(isinstance(value, FirstFrames) for value in flat):
+            return on_first_frames(name, *arguments.values())
         if any(isinstance(value, Scores | PairMask) for value in flat):
             return on_scores(name, *arguments.values())
         return aten.call(node.target, arguments, getattr(example, "dtype", None))
@@ -207,6 +220,8 @@ class _Lowering:
         value = self.values[source]
         if not isinstance(value, Blocker):
             return value
+        if reader is not None and isinstance(value.refusal, FirstFrames):
+            return value.refusal
         if reader is not None and reader not in self.reads_data:
             raise value.refusal
         self.blockers.append(value)
@@ -260,6 +275,15 @@ class _Lowering:
         name = "" if node.target is operator.getitem else aten.op_name(node.target)
         detail = ", ".join(part for part in (kind, name, user_line(node)) if part)
         return Blocker(self.module_path(node), detail, refusal)
+
+
+def _reads_back_assignment(node: Node) -> bool:
+    """An in-place op on a slice is traced as writing the slice and reading it again."""
+    slicing, scatter = torch.ops.aten.slice.Tensor, torch.ops.aten.slice_scatter.default
+    source = node.args[0] if node.target is slicing else None
+    return (
+        isinstance(source, Node) and source.target is scatter and source.args[2:] == node.args[1:]
+    )
 
 
 def _unexpected(node: Node, cause: Exception) -> Refusal:

@@ -1,5 +1,7 @@
 """Runs the part of a trace that depends on the length but not on the data."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,9 +28,15 @@ def data_inputs(node: Node) -> list[Node]:
 def pair_mask(node: Node, known: Mapping[Node, Any], size_of: Callable[[Any], Size]) -> PairMask:
     """`known` holds the constants and lengths among the node's ancestors."""
     numbers = [0]
+    scales: dict[Node, int] = {}
     steps: dict[Node, None] = {}
 
     def note(value: Any) -> None:
+        if isinstance(value, torch.Tensor) and value.numel() > 1:
+            numbers.append(max(value.shape))  # a stored mask can hold any pattern
+            value = (
+                0 if value.is_floating_point() or value.dtype == torch.bool else value.abs().max()
+            )
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.item()
         if isinstance(value, int | float) and abs(value) < _NOT_A_WINDOW:
@@ -49,7 +57,17 @@ def pair_mask(node: Node, known: Mapping[Node, Any], size_of: Callable[[Any], Si
         steps[step] = None
 
     visit(node)
+    # Divisions compound: after `position // 16`, a difference of 4 is one of 64 frames.
+    for step in steps:
+        own = scales[step] = max((scales.get(source, 1) for source in data_inputs(step)), default=1)
+        operand = step.args[1] if len(step.args) > 1 else None
+        operand = known.get(operand, operand) if isinstance(operand, Node) else operand
+        if own > 1 and isinstance(operand, int):
+            note(own * (abs(operand) + 1))
+        if op_name(step.target) in ("floor_divide", "div") and isinstance(operand, int | float):
+            scales[step] = own * max(1, int(abs(operand)) if math.isfinite(operand) else 1)
 
+    @functools.lru_cache(4)
     def at(total: int) -> np.ndarray:
         results: dict[Node, Any] = {}
 

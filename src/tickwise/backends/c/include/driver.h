@@ -16,11 +16,11 @@ TW_INLINE uint64_t tw_set_float_mode(int restore, uint64_t saved) {
   uint32_t before = (uint32_t)saved;
   if (!restore) __asm__ volatile("stmxcsr %0" : "=m"(before));
   /* The exception flags stay: changing them, or raising one anew, stalls the core. */
-  uint32_t wanted = restore ? before : (before & 0x3f) | 0x9fc0;
+  uint32_t wanted = restore ? before : (before & 0x3f) | (TW_FLUSH ? 0x9fc0 : 0x1f80);
   __asm__ volatile("ldmxcsr %0" : : "m"(wanted) : "memory");
   return before;
 #elif defined(__aarch64__)
-  uint64_t before, wanted = restore ? saved : 1 << 24;
+  uint64_t before, wanted = restore ? saved : TW_FLUSH << 24;
   __asm__ volatile("mrs %0, fpcr; msr fpcr, %1" : "=&r"(before) : "r"(wanted) : "memory");
   return before;
 #else

@@ -73,10 +73,11 @@ TW_INLINE tw_vec tw_erf(tw_vec x) {
 
 TW_INLINE tw_vec tw_log(tw_vec x) {
   /* x = 2^n * m, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh((m - 1) / (m + 1)). */
-  tw_mask bits = (tw_mask)tw_abs(x), n = (bits - 0x3f3504f3) >> 23;
+  tw_mask denormal = TW_FLUSH ? (tw_mask){0} : x < 1.17549435e-38f;
+  tw_mask bits = (tw_mask)tw_abs(tw_select(denormal, x * 8388608.0f, x)), n = (bits - 0x3f3504f3) >> 23;
   tw_vec m = (tw_vec)(bits - n * (1 << 23)), z = (m - 1.0f) / (m + 1.0f), s = z * z;
   tw_vec series = (((s * (2.0f / 9) + 2.0f / 7) * s + 2.0f / 5) * s + 2.0f / 3) * s + 2.0f;
-  tw_vec y = __builtin_convertvector(n, tw_vec) * 0.693147181f + z * series;
+  tw_vec y = __builtin_convertvector(n - (denormal & 23), tw_vec) * 0.693147181f + z * series;
   y = tw_select(x < INFINITY, y, x);
   return tw_select(x == 0.0f, tw_splat(-INFINITY), tw_select(x < 0.0f, tw_splat(NAN), y));
 }

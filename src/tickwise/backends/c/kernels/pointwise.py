@@ -67,8 +67,8 @@ class Tail:
         for y, place in self.stores:
             k.store(place, index, axis, lanes, names[y])
 
-    def on_scalars(self, k: Kernel, index: Index) -> None:
-        names = self._evaluate(k, "", False, lambda place: k.load_scalar(place, index))
+    def on_scalars(self, k: Kernel, index: Index, head: str = "") -> None:
+        names = self._evaluate(k, head, False, lambda place: k.load_scalar(place, index))
         for y, place in self.stores:
             k.line(f"*({k.address(place, index)}) = {names[y]};")
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from tickwise.backends.c.kernels.pointwise import Tail
 from tickwise.backends.c.places import Place
-from tickwise.backends.c.writer import Index, Kernel
-from tickwise.ir import Node
+from tickwise.backends.c.writer import Index, Kernel, c_type
+from tickwise.ir import FLOAT, Node
+from tickwise.ops.table import PRIMITIVES
 
 _FORMS = {"sum": ("add", "0.0f"), "max": ("max", "-INFINITY"), "min": ("min", "INFINITY")}
 _UNROLLED_TAPS = 3
@@ -24,6 +25,9 @@ def reduce(k: Kernel, node: Node, factors: Sequence[Place], tail: Tail) -> None:
     spare, shape = len(kept), factors[0].shape
     taps = k.runs(factors, range(spare + 1, rank + 1))
 
+    if node.output.dtype != FLOAT:
+        _on_scalars(k, node, factors, tail, taps)
+        return
     last = max((axis for axis in range(2, spare) if shape[axis] > 1), default=spare)
     if any(place.wraps(last) for place in (*factors, *tail.places)):
         last = spare
@@ -44,6 +48,25 @@ def _over_taps(k: Kernel, shape: Sequence[int], taps: Sequence[Sequence[int]]) -
             unroll = number == len(taps) - 1 and count <= _UNROLLED_TAPS
             loops.enter_context(k.loop(f"tap{number}", count, unroll))
         yield [(f"tap{number}", run) for number, run in enumerate(taps)]
+
+
+def _on_scalars(
+    k: Kernel, node: Node, factors: Sequence[Place], tail: Tail, taps: list[list[int]]
+) -> None:
+    shape, how, dtype = factors[0].shape, node.attrs["how"], node.output.dtype
+    row: Index = [("row", range(len(tail.places[0].shape)))]
+    form = PRIMITIVES[{"sum": "add", "max": "maximum", "min": "minimum"}[how]].c
+
+    def term(index: Index) -> str:
+        return " * ".join(k.load_scalar(x, index) for x in factors)
+
+    k.note = f"{how} on scalars"
+    with k.loop("row", k.count(shape, row[0][1])):
+        k.line(f"{c_type(dtype)} total = {0 if how == 'sum' else term(row)};")
+        with _over_taps(k, shape, taps) as at:
+            k.line(f"{c_type(dtype)} term = {term([*row, *at])};")
+            k.line(f"total = {form.format('total', 'term')};")
+        tail.on_scalars(k, row, "total")
 
 
 def _across_lanes(
