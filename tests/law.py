@@ -1,7 +1,11 @@
 """The contract: what a stream returns, joined on time, is what the offline model returns."""
 
+import faulthandler
 import itertools
 import random
+import sys
+import traceback
+import warnings
 
 import torch
 from torch import nn
@@ -71,3 +75,19 @@ def assert_streams(model, x, backend="native", time_dim=-1, out_dim=None, length
         for cuts in ([frames], [1] * frames, random_cuts(choices, frames)):
             assert_equal(streamed(stream, part, cuts, time_dim, out_dim), offline(model, part))
     return program
+
+
+def run_seeds(check):
+    """A long run of a property test, on the range of seeds given on the command line."""
+    faulthandler.enable()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), 0
+    for seed in seeds:
+        try:
+            check(seed)
+        except Exception:
+            failed += 1
+            print(f"seed {seed}\n{traceback.format_exc(-2)}", flush=True)
+    print(f"{len(seeds) - failed} passed, {failed} failed")
+    sys.exit(bool(failed))

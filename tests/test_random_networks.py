@@ -1,19 +1,15 @@
 """The law on random networks. For a long run: `python tests/test_random_networks.py FIRST STOP`."""
 
 import dataclasses
-import faulthandler
 import itertools
 import math
 import random
-import sys
-import traceback
-import warnings
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from law import assert_equal, offline, pieces, random_cuts
+from law import assert_equal, offline, pieces, random_cuts, run_seeds
 from networks import MAX_LENGTH, Network
 
 import tickwise as tw
@@ -117,15 +113,4 @@ def test_a_network_whose_shortest_input_crashes_onednn():
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    seeds, failed = range(int(sys.argv[1]), int(sys.argv[2])), 0
-    for number in seeds:
-        try:
-            check_network(number)
-        except Exception:
-            failed += 1
-            print(f"seed {number} {Network(number).names}\n{traceback.format_exc(-2)}", flush=True)
-    print(f"{len(seeds) - failed} passed, {failed} failed")
-    sys.exit(bool(failed))
+    run_seeds(check_network)

@@ -31,6 +31,7 @@ def small():
         (Apply(lambda x, f: f(x)[..., :-4], nn.Conv1d(3, 3, 5, padding=4)), 0, 1, 5),
         (Apply(lambda x, f: f(F.pad(x, (2, 0)).relu()), nn.Conv1d(3, 3, 3)), 0, 1, 3),
         (Apply(lambda x, f: f(F.pad(x, (2, 0))), nn.ConvTranspose1d(3, 3, 3, padding=2)), 0, 1, 3),
+        (Apply(lambda x, f: f(F.silu(F.pad(x, (2, 0), "replicate"))), nn.Conv1d(3, 3, 3)), 0, 1, 3),
         (nn.Conv1d(3, 3, 5, padding="same"), 2, 1, 5),
         (small(), 2, Fraction(1, 2), 5),
         (nn.ConvTranspose1d(3, 3, 8, 4), 0, 4, 2),

@@ -1,6 +1,6 @@
 """Turns an offline neural network into a streaming one: the same outputs, from native code.
 
-The names below are the public interface. Everything in the subpackages is private.
+The names below and `tickwise.continual` are the public interface. Other submodules are private.
 """
 
 from tickwise.api import compile

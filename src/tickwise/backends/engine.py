@@ -52,6 +52,11 @@ class States(Protocol):
 
     def received(self, handle: int) -> int: ...
 
+    def save(self, handle: int) -> Any:
+        """A copy of a stream's state, for `load` by a program of the same shape in this process."""
+
+    def load(self, handle: int, saved: Any) -> None: ...
+
     def worker(self, threads: int = 1) -> Worker: ...
 
 

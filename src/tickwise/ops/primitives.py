@@ -51,9 +51,25 @@ def joint_frames(inputs: Sequence[Tensor]) -> Size | None:
     return lengths[0] if lengths else None
 
 
+def _shared_edge_pad(inputs: Sequence[Tensor]) -> Node | None:
+    """The reflect or replicate pad on time that every input with a time axis comes from."""
+    pads = [producer(x, WINDOW) for x in inputs if x.frames is not None]
+    forms = {pad and (pad.attrs["window"], pad.inputs[0].frames, pad.output.frames) for pad in pads}
+    if len(forms) != 1 or (pad := pads[0]) is None:
+        return None
+    geometry = pad.attrs["window"]
+    return pad if geometry.size == geometry.stride == 1 and isinstance(geometry.fill, str) else None
+
+
 def framewise(
     op: str, inputs: Sequence[Tensor], frame: Sequence[int], dtype: np.dtype[Any], /, **attrs: Any
 ) -> Tensor:
+    if (pad := _shared_edge_pad(inputs)) is not None:
+        # Copies of frames can as well be made afterwards. The pad then meets the next window,
+        # which absorbs it; left on its own, it would delay the stream by its width.
+        unpadded = [x if x.frames is None else current().producers[x].inputs[0] for x in inputs]
+        y = framewise(op, unpadded, frame, dtype, **attrs)
+        return window(y, pad.attrs["window"], pad.output.frames or 0)
     return current().emit(op, inputs, Tensor(joint_frames(inputs), tuple(frame), dtype), **attrs)
 
 

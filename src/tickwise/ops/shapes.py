@@ -168,6 +168,8 @@ def _static_range(size: int, start: Size | None, end: Size | None, step: int) ->
 def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step: int = 1) -> Array:
     x = lift(x)
     axis, size = x.axis(dim), x.shape[dim]
+    if not start and step == 1 and _clamped(end, size, size) == size:
+        return x
     if isinstance(size, int) and isinstance(end, Length) and not isinstance(start, Length):
         return take(x, axis, arange(_clamped(start, size, 0), end, step))
     if isinstance(size, int):

@@ -131,6 +131,14 @@ class Stream:
         with self._lock:
             self._worker.start(self._handle, self._fixed)
 
+    def _save(self) -> Any:
+        with self._lock:
+            return self._states.save(self._handle)
+
+    def _load(self, saved: Any) -> None:
+        with self._lock:
+            self._states.load(self._handle, saved)
+
     def __reduce__(self) -> Any:
         raise TypeError(
             "a Stream cannot be copied or pickled; open another with `program.stream()`"

@@ -132,6 +132,13 @@ class NativeStates:
     def received(self, handle: int) -> int:
         return ctypes.c_int64.from_address(handle).value
 
+    def save(self, handle: int) -> bytes:
+        return ctypes.string_at(handle, self.build.layout.state_bytes)
+
+    def load(self, handle: int, saved: bytes) -> None:
+        assert len(saved) == self.build.layout.state_bytes
+        ctypes.memmove(handle, saved, len(saved))
+
     def worker(self, threads: int = 1) -> NativeWorker:
         return NativeWorker(self, threads)
 

@@ -89,6 +89,21 @@ class TorchStates:
     def received(self, handle: int) -> int:
         return self._states[handle].received
 
+    def save(self, handle: int) -> _State:
+        return self._states[handle]
+
+    def load(self, handle: int, saved: _State) -> None:
+        own = self._states[handle].variables
+        values = [
+            new.to(old) for old, new in zip(own.values(), saved.variables.values(), strict=True)
+        ]
+        queues = [
+            new.to(old) for old, new in zip(self._states[handle].queues, saved.queues, strict=True)
+        ]
+        self._states[handle] = _State(
+            saved.received, saved.tick, queues, dict(zip(own, values, strict=True))
+        )
+
     def worker(self, threads: int = 1) -> TorchStates:
         return self
 

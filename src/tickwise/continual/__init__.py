@@ -1,0 +1,150 @@
+"""A drop-in for the `continual` package: `import tickwise.continual as co`."""
+
+from tickwise.continual import (
+    closure,
+    container,
+    conv,
+    convert,
+    delay,
+    linear,
+    logging,
+    module,
+    multihead_attention,
+    onnx,
+    pooling,
+    positional_encoding,
+    ptflops,
+    rnn,
+    shape,
+    skip,
+    transformer,
+    utils,
+)
+from tickwise.continual.__about__ import __version__
+from tickwise.continual._compile import compile
+from tickwise.continual.closure import Add, Constant, Identity, Lambda, Multiply, One, Zero
+from tickwise.continual.container import (
+    Broadcast,
+    BroadcastReduce,
+    Conditional,
+    Parallel,
+    ParallelDispatch,
+    Reduce,
+    Residual,
+    Sequential,
+)
+from tickwise.continual.conv import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
+from tickwise.continual.convert import continual, forward_stepping
+from tickwise.continual.delay import Delay
+from tickwise.continual.linear import Linear
+from tickwise.continual.module import CoModule, PaddingMode, call_mode
+from tickwise.continual.multihead_attention import (
+    RetroactiveMultiheadAttention,
+    SingleOutputMultiheadAttention,
+)
+from tickwise.continual.pooling import (
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
+from tickwise.continual.positional_encoding import RecyclingPositionalEncoding
+from tickwise.continual.rnn import GRU, LSTM, RNN
+from tickwise.continual.shape import Reshape
+from tickwise.continual.skip import Skip
+from tickwise.continual.transformer import (
+    RetroactiveTransformerEncoderLayer,
+    SingleOutputTransformerEncoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayerFactory,
+)
+from tickwise.continual.utils import flat_state_dict, load_state_dict, state_dict
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "Add",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "Broadcast",
+    "BroadcastReduce",
+    "CoModule",
+    "Conditional",
+    "Constant",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "Delay",
+    "Identity",
+    "Lambda",
+    "Linear",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "Multiply",
+    "One",
+    "PaddingMode",
+    "Parallel",
+    "ParallelDispatch",
+    "RecyclingPositionalEncoding",
+    "Reduce",
+    "Reshape",
+    "Residual",
+    "RetroactiveMultiheadAttention",
+    "RetroactiveTransformerEncoderLayer",
+    "Sequential",
+    "SingleOutputMultiheadAttention",
+    "SingleOutputTransformerEncoderLayer",
+    "Skip",
+    "TransformerEncoder",
+    "TransformerEncoderLayerFactory",
+    "Zero",
+    "__version__",
+    "call_mode",
+    "closure",
+    "compile",
+    "container",
+    "continual",
+    "conv",
+    "convert",
+    "delay",
+    "flat_state_dict",
+    "forward_stepping",
+    "linear",
+    "load_state_dict",
+    "logging",
+    "module",
+    "multihead_attention",
+    "onnx",
+    "pooling",
+    "positional_encoding",
+    "ptflops",
+    "rnn",
+    "shape",
+    "skip",
+    "state_dict",
+    "transformer",
+    "utils",
+]
