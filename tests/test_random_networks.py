@@ -17,11 +17,15 @@ from tickwise.backends.torch.engine import TorchEngine
 
 
 def accepted(model, x):
-    """The offline result, or None for a length that the model rejects."""
+    """The offline result, or None for a length that the model rejects or crops to nothing."""
     try:
-        return offline(model, x)
+        for block in model:
+            if not x.numel():
+                return None
+            x = offline(block, x)
     except (RuntimeError, ValueError):
         return None
+    return x
 
 
 def final_frames(model, x, stride):

@@ -90,7 +90,7 @@ class Container(Router):
         for child in self._children:
             child.call_mode = name
 
-    def state_dict(  # type: ignore[override]
+    def state_dict(
         self,
         destination: Any = None,
         prefix: str = "",
@@ -99,7 +99,7 @@ class Container(Router):
     ) -> Any:
         return utils.state_dict(self, destination, prefix, keep_vars, flatten)
 
-    def load_state_dict(
+    def load_state_dict(  # type: ignore[override]
         self,
         state_dict: Mapping[str, Any],
         strict: bool = True,
