@@ -207,6 +207,57 @@ def test_a_users_subclass_gets_both_stepping_methods_and_compiles():
     assert layer(x).flatten().tolist() == [4, 8, 12] and layer.call_mode == 1
 
 
+class Block(co.CoModule, nn.Module):
+    """A user's block that hands each call to a layer, and has no state methods of its own."""
+
+    receptive_field, padding = 3, (1,)
+
+    def __init__(self):
+        super().__init__()
+        self.conv = K(3, padding=1)
+
+    def forward(self, x):
+        return self.conv.forward(x)
+
+    def forward_step(self, x, update_state=True):
+        return self.conv.forward_step(x, update_state)
+
+    def forward_steps(self, x, pad_end=False, update_state=True):
+        return self.conv.forward_steps(x[:, :, :], pad_end, update_state)
+
+
+def test_a_users_block_keeps_its_layers_state_and_no_padding_in_later_ones():
+    net = co.Sequential(Block(), K(3, padding=1))
+    assert steps(net, X(1, 2, 3, 4), pad_end=True) == [9, 18, 22, 16]
+    state = net.get_state()
+    net.clean_state()
+    net.set_state(state)
+    assert steps(net, X(5, 6)) == [27, 36]
+    with pytest.raises(tw.Unsupported, match="Block steps layers"):
+        co.onnx.OnnxWrapper(net)
+
+
+def test_pad_end_calls_each_layer_once():
+    net = co.Sequential(K(2), nn.BatchNorm1d(1), co.Lambda(lambda x: x * 0 + 1), K(2))
+    net[2].register_forward_hook(lambda module, x, y: y * 10)
+    with pytest.warns(UserWarning, match="averages over time"):
+        steps(net, X(1, 2, 3, 4), pad_end=True)
+    assert net[1].num_batches_tracked == 1 and steps(net.eval(), X(5)) == [20]
+
+
+def test_branches_of_a_conditional_can_share_a_layer():
+    layer = K(3)
+    choice = co.Conditional(
+        lambda module, x: x.sum() > 3.5, layer, co.Sequential(layer, co.Multiply(-1))
+    )
+    assert step(co.Sequential(choice), six()) == [None, None, -6, 9, 12, 15]
+
+
+def test_a_max_pool_warms_up_on_minus_infinity():
+    (pool := co.MaxPool1d(3, 1)).warm_up((1, 1))
+    assert step(pool, -X(1, 2)) == [-1, -1]
+
+
 class Gated(nn.Module):
     """A module that `continual` has no conversion for."""
 
@@ -226,7 +277,11 @@ def test_any_streamable_module_converts_and_follows_its_weights():
         net.clean_state()
         outputs = [net.forward_step(frame) for frame in x.unbind(2)]
         assert_steps(outputs, [None, *(x + offline(module, x)).unbind(2)[:-1]])
-        nn.init.normal_(module.conv.weight)
+        module.conv.weight.data.normal_()
+    net.clean_state()
+    first = net.forward_steps(x[:, :, :7])
+    rest = copy.deepcopy(net).forward_steps(x[:, :, 7:], pad_end=True)
+    assert_equal(torch.cat([first, rest], 2), x + offline(module, x))
     assert_equal(
         copy.deepcopy(co.continual(module)).forward_steps(x, pad_end=True), offline(module, x)
     )

@@ -180,7 +180,11 @@ def check_network(seed):
         parts = []
         for chunk in x.split(random_cuts(choices, x.shape[2]), 2):
             module.forward_steps(chunk + 1, choices.random() < 0.5, update_state=False)
-            parts.append(module.forward_steps(chunk))
+            ending = choices.random() < 0.3  # must leave the same state as a plain call
+            parts.append(module.forward_steps(chunk, update_state=not ending))
+            if ending:
+                peeked = module.forward_steps(chunk, pad_end=True, update_state=False)
+                torch.testing.assert_close(module.forward_steps(chunk, pad_end=True), peeked)
         assert_equal(joined([*parts, module.forward_steps(x[:, :, :0], pad_end=True)]), expected)
 
 

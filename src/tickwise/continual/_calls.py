@@ -14,7 +14,6 @@ MODES = ("forward", "forward_steps", "forward_step")  # in the order of their nu
 
 _process_modes: list[str] = []
 _own_mode: contextvars.ContextVar[str | None] = contextvars.ContextVar("mode", default=None)
-_hooks_fire = contextvars.ContextVar("hooks", default=True)
 undo_log: contextvars.ContextVar[list[Callable[[], None]] | None] = contextvars.ContextVar(
     "undo", default=None
 )
@@ -35,21 +34,13 @@ def current_mode(module: nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
+def in_mode(name: str) -> Iterator[None]:
+    """For this thread alone."""
+    token = _own_mode.set(name)
     try:
         yield
     finally:
-        variable.reset(token)
-
-
-def in_mode(name: str) -> contextlib.AbstractContextManager[None]:
-    """For this thread alone."""
-    return _setting(_own_mode, name)
-
-
-def without_hooks() -> contextlib.AbstractContextManager[None]:
-    return _setting(_hooks_fire, False)
+        _own_mode.reset(token)
 
 
 @contextlib.contextmanager
@@ -82,7 +73,7 @@ def is_redirected(module: nn.Module) -> bool:
 
 def call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`method(*args)`, as if it were the module's `forward`, so that its hooks see the call."""
-    if not (_is_watched(module) and _hooks_fire.get()):
+    if not _is_watched(module):
         return method(*args, **kwargs)
     own = vars(module)
     hidden = {"forward": own["forward"]} if "forward" in own else {}

@@ -141,7 +141,7 @@ def _check_against_steps(compiled: Compiled, net: Any, clip: Tensor) -> None:
     x = Example((clip,), (2,)).resized(frames, seed=1).tensors[0]
     if x.is_floating_point():
         x = x + torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
-    with torch.no_grad(), rehearsal(net), _calls.without_hooks():
+    with torch.no_grad(), rehearsal(net):
         before = net.get_state()
         net.clean_state()
         steps = [y for frame in x.clone().unbind(2) if (y := net.forward_step(frame)) is not None]

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from tickwise.continual import _calls, utils
+from tickwise.continual._ending import in_two_parts, with_end
 from tickwise.continual._flow import FORWARD, STEP, Eager, Flow
 from tickwise.continual._layers import has_frames
 from tickwise.continual.convert import continual
@@ -18,6 +19,8 @@ from tickwise.continual.module import CoModule
 
 class Router(CoModule):
     """A module that is defined by how it passes values on."""
+
+    _is_stateless: Any = True
 
     def _route(self, x: Any, flow: Flow) -> Any:
         raise NotImplementedError
@@ -36,11 +39,18 @@ class Container(Router):
     """A router with children."""
 
     flatten_state_dict = False
+    _is_stateless = False
+    _runs_one_child = False
 
     def _adopt(self, children: Mapping[str, Any]) -> None:
         """Add children. A layer that is already here gets a twin, for a state of its own."""
-        seen = {id(module) for module in self.modules()}
         for name, child in children.items():
+            others = (
+                [] if self._runs_one_child else [m for n, m in self._modules.items() if n != name]
+            )
+            seen = {
+                id(module) for other in others if other is not None for module in other.modules()
+            }
             nn.Module.add_module(self, name, _with_twins(continual(child), seen))
 
     @property
@@ -66,25 +76,14 @@ class Container(Router):
     def _steps(self, clip: Any, pad_end: bool, update_state: bool) -> Any:
         if not (pad_end and update_state):
             return self._route(clip, Eager("forward_steps", pad_end, update_state))
-        # Later layers must not keep what earlier ones make of the padding, so state comes second.
-        output = self._route(_cloned(clip), Eager("forward_steps", True, False))
-        with _calls.without_hooks():
-            self._route(clip, Eager("forward_steps"))
-        return output
+        if not self._follows_tails:
+            return in_two_parts(self._steps, clip)[0]
+        return with_end(self._route, clip)
 
-    def get_state(self) -> Any:
-        states = tuple(child.get_state() for child in self._children)
-        return states if any(state is not None for state in states) else None
-
-    def set_state(self, state: Any) -> None:
-        for child, own in zip(self._children, state or [None] * len(self._modules), strict=True):
-            if own is None:
-                child.clean_state()
-            else:
-                child.set_state(own)
-
-    def clean_state(self) -> None:
-        self.set_state(None)
+    @property
+    def _follows_tails(self) -> bool:
+        is_plain = type(self).forward_steps is Container.forward_steps
+        return is_plain and not any(getattr(child, "_bursts", False) for child in self._children)
 
     def _pass_on_call_mode(self, name: str) -> None:
         for child in self._children:
@@ -115,29 +114,25 @@ def named(modules: tuple[Any, ...]) -> Mapping[str, Any]:
     return {str(index): module for index, module in enumerate(modules)}
 
 
-def _cloned(x: Any) -> Any:
-    """The first of two passes must not change the input in place."""
-    if isinstance(x, list | tuple):
-        return [_cloned(item) for item in x]
-    return x.clone() if hasattr(x, "clone") else x
-
-
 def _with_twins(module: Any, seen: set[int]) -> Any:
     """A twin shares parameters, buffers and hooks with its original, but not stream state."""
-    is_repeat = id(module) in seen
+    is_repeat, before = id(module) in seen, set(seen)
     seen.add(id(module))
-    children = {
-        name: _with_twins(child, seen)
-        for name, child in module._modules.items()
-        if child is not None
-    }
-    changed = any(child is not module._modules[name] for name, child in children.items())
-    has_state = isinstance(module, CoModule) and type(module).get_state is not CoModule.get_state
-    if not (changed and isinstance(module, Container)) and not (is_repeat and has_state):
+    if not isinstance(module, CoModule):
+        return module
+    if type(module).get_state is not CoModule.get_state and not isinstance(module, Container):
+        twin = copy.copy(module) if is_repeat else module
+        if is_repeat:
+            twin.clean_state()
+        return twin
+    children = {}
+    for name, child in module._modules.items():
+        own = set(before) if getattr(module, "_runs_one_child", False) else seen
+        children[name] = child if child is None else _with_twins(child, own)
+        seen |= own
+    unchanged = all(child is module._modules[name] for name, child in children.items())
+    if unchanged and not (is_repeat and isinstance(module, Container)):
         return module
     twin = copy.copy(module)
-    if isinstance(module, Container):
-        vars(twin)["_modules"] = OrderedDict({**module._modules, **children})
-    else:
-        twin.clean_state()
+    vars(twin)["_modules"] = OrderedDict(children)
     return twin

@@ -113,6 +113,8 @@ class Captured(Driven):
     It shares the module's parameters under the same names, and is captured again when they change.
     """
 
+    _pending: Any = None  # a state that was set before there was a stream to load it into
+
     def __init__(self, module: nn.Module, frame: Tensor | None) -> None:
         super().__init__()
         own = vars(module)
@@ -185,16 +187,47 @@ class Captured(Driven):
             return vars(self)["module"](*args, **kwargs)
 
     def _prepare(self, clip: Tensor) -> None:
-        weights = [(id(w), w._version, w.data_ptr()) for w in (*self.parameters(), *self.buffers())]
+        """Capture the module for frames like these, unless that is done and nothing has changed."""
+        weights = [w.detach() for w in (*self.parameters(), *self.buffers())]
+        settings = [
+            value
+            for module in vars(self)["module"].modules()
+            for value in vars(module).values()
+            if isinstance(value, int | float | str | None)
+        ]
         shape = (*clip.shape[:2], *clip.shape[3:])
-        wanted = shape, clip.dtype, clip.device, self.training, weights
-        before = vars(self)["_made_for"]
-        if wanted == before or (self._age and before is not None and shape != before[0]):
-            return  # in the second case, the stream itself refuses the frame
-        state, program = self.get_state(), self._compile(clip[:, :, 0])
+        wanted = shape, clip.dtype, clip.device, settings, [(w.dtype, w.device) for w in weights]
+        if (before := vars(self)["_made_for"]) is not None:
+            if self._age and shape != before[0]:
+                return  # the stream itself refuses the frame
+            if wanted == before and all(map(torch.equal, weights, vars(self)["_weights"])):
+                return
+        state, program = self.get_state(), self._compile(clip.new_zeros(shape))
         self._note_timing(program)
-        vars(self).update(_stream=program.stream(), _made_for=wanted)
+        copies = [w.clone() for w in weights]
+        vars(self).update(
+            _stream=program.stream(),
+            _made_for=wanted,
+            _weights=copies,
+            _like=clip[:, :, :0].detach().clone(),
+        )
         self._restore(state)
+
+    def get_state(self) -> Any:
+        if vars(self)["_made_for"] is None:
+            return self._pending
+        state = super().get_state()
+        return state and (*state, vars(self)["_like"])
+
+    def set_state(self, state: Any) -> None:
+        if vars(self)["_made_for"] is None:
+            vars(self)["_pending"] = state
+        else:
+            super().set_state(state)
+
+    def clean_state(self) -> None:
+        vars(self)["_pending"] = None
+        super().clean_state()
 
     def forward_steps(self, input: Any, pad_end: bool = False, update_state: bool = True) -> Any:
         if has_frames(input):
@@ -211,14 +244,25 @@ class Captured(Driven):
                     f"no gradient flows through the steps of {self._get_name()}; use `forward`",
                     stacklevel=2,
                 )
-        elif not self._age:
+        elif (state := self.get_state()) is None:
             return None
+        else:
+            self._prepare(state[1])
         return super().forward_steps(input, pad_end, update_state)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts as a fresh stream."""
-        kept = {name: value for name, value in vars(self).items() if name != "_stream"}
-        return {**kept, "_made_for": None, "_age": 0, "_queue": None}
+        kept = {
+            name: value for name, value in vars(self).items() if name not in ("_stream", "_weights")
+        }
+        return {**kept, "_made_for": None, "_pending": self.get_state(), "_age": 0, "_queue": None}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "module" not in vars(self):
+                raise
+            return getattr(vars(self)["module"], name)
 
     def _get_name(self) -> str:
         return f"continual({type(vars(self)['module']).__name__})"

@@ -22,6 +22,11 @@ class Flow(Protocol):
         """The plain tensors of one or more streams."""
 
 
+def flushes(steps: Callable[..., Any]) -> bool:
+    """Only our own methods are known to take None for a clip without frames."""
+    return getattr(steps, "__module__", "").startswith(__package__)
+
+
 @dataclass(frozen=True)
 class Eager:
     """Calls one of the three public methods. None stands for no frames."""
@@ -39,9 +44,7 @@ class Eager:
     def run(self, child: Any, x: Any) -> Any:
         method = getattr(child, self.method)
         if x is None:
-            # Only our own methods are known to flush without any input.
-            is_ours = getattr(method, "__module__", "").startswith(__package__)
-            return method(None, **self._options) if self.pad_end and is_ours else None
+            return method(None, **self._options) if self.pad_end and flushes(method) else None
         y = _calls.call(child, method, x, **self._options)
         if type(y) is tuple and isinstance(child, nn.RNNBase | nn.MultiheadAttention):
             return y[0]

@@ -54,6 +54,8 @@ def has_frames(clip: Any) -> bool:
 class Stateless(CoModule):
     """The same function on frames and on clips."""
 
+    _is_stateless = True
+
     def forward_step(self, input: Any, update_state: bool = True) -> Any:
         return self.forward(input)
 

@@ -64,6 +64,10 @@ def _step(module: nn.Module, dim: int, input: Tensor, update_state: bool = True)
     return _steps(module, dim, input.unsqueeze(dim)).squeeze(dim)
 
 
+def _step_with_state(module: Any, input: Tensor, prev_state: Any = None) -> tuple[Any, None]:
+    return module.forward_step(input), None
+
+
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     mode = _calls.current_mode(module)
     if mode == "forward" or _calls.is_redirected(module):
@@ -83,7 +87,9 @@ def forward_stepping(module: nn.Module, dim: int = 2) -> Any:
         forward_steps=functools.partial(_steps, module, dim),
         _call_impl=functools.partial(_call, module),
         **dict.fromkeys(("get_state", "set_state", "clean_state", "warm_up"), _nothing),
+        _forward_step=functools.partial(_step_with_state, module),
         _bursts=False,
+        _is_stateless=True,
     )
     for name, value in (("delay", 0), ("receptive_field", 1), ("stride", (1,)), ("padding", (0,))):
         if not hasattr(module, name):

@@ -25,6 +25,8 @@ class Lambda(CoModule, nn.Module):
     """`fn` sees single frames, or with `takes_time` clips. A mode's own function takes its place,
     and gets that mode's input as it is."""
 
+    _is_stateless = True
+
     def __init__(
         self,
         fn: Function | None = None,
@@ -47,25 +49,22 @@ class Lambda(CoModule, nn.Module):
     def build_from(cls, *args: Any, **kwargs: Any) -> Lambda:
         return cls(*args, **kwargs)
 
-    def _apply_fn(self, x: Any) -> Any:
-        with _calls.in_mode("forward"):
-            return self.fn(x)
-
     def _on_clip(self, clip: Any) -> Any:
         if self.takes_time:
-            return self._apply_fn(clip)
+            return self.fn(clip)
         first = flatten(clip)[0]
         if torch.compiler.is_exporting():
             # A loop would fix the length. Compiling checks that the batch can stand in for it.
-            y = self._apply_fn(map_streams(lambda x: x.movedim(2, 0).flatten(0, 1), clip))
+            y = self.fn(map_streams(lambda x: x.movedim(2, 0).flatten(0, 1), clip))
             return y.unflatten(0, (first.shape[2], -1)).movedim(0, 2)
         frames = (
             map_streams(operator.methodcaller("select", 2, t), clip) for t in range(first.shape[2])
         )
-        return torch.stack([self._apply_fn(frame) for frame in frames], 2)
+        return torch.stack([self.fn(frame) for frame in frames], 2)
 
     def forward(self, input: Any) -> Any:
-        return (self.forward_only_fn or self._on_clip)(input)
+        with _calls.in_mode("forward"):
+            return (self.forward_only_fn or self._on_clip)(input)
 
     def forward_step(self, input: Any, update_state: bool = True) -> Any:
         if has_gap(input):
@@ -73,8 +72,8 @@ class Lambda(CoModule, nn.Module):
         if self.forward_step_only_fn is not None:
             return self.forward_step_only_fn(input)
         if self.takes_time and all(getattr(x, "ndim", 0) > 1 for x in flatten(input)):
-            return as_frame(self._apply_fn(as_clip(input)))
-        return self._apply_fn(input)
+            return as_frame(self.fn(as_clip(input)))
+        return self.fn(input)
 
     def forward_steps(self, input: Any, pad_end: bool = False, update_state: bool = True) -> Any:
         if has_gap(input) or not has_frames(input):

@@ -10,7 +10,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -71,7 +71,7 @@ class Broadcast(Router, nn.Module):
         require(
             self.num_streams is not None, "Broadcast needs `num_streams` unless a Parallel follows"
         )
-        return [x] * (self.num_streams or 0)
+        return None if x is None else [x] * (self.num_streams or 0)
 
 
 class Reduce(Router, nn.Module):
@@ -125,6 +125,11 @@ class ParallelDispatch(Router, nn.Module):
 
     def extra_repr(self) -> str:
         return str(self.dispatch_mapping)
+
+
+class _Paced(NamedTuple):
+    layers: Any
+    pace: Any
 
 
 class Sequential(Container, nn.Sequential):
@@ -233,13 +238,18 @@ class Sequential(Container, nn.Sequential):
             log.append(functools.partial(vars(self).__setitem__, "_pace", self._pace))
         vars(self)["_pace"] = pace
 
+    def clean_state(self) -> None:
+        super().clean_state()
+        self._set_pace(None)
+
     def get_state(self) -> Any:
         state = super().get_state()
-        return state if self._pace is None else (*(state or [None] * len(self)), self._pace)
+        return state if self._pace is None else _Paced(state, self._pace)
 
     def set_state(self, state: Any) -> None:
-        super().set_state(state and state[: len(self)])
-        self._set_pace(state[-1] if state and len(state) > len(self) else None)
+        inner, pace = state if isinstance(state, _Paced) else (state, None)
+        super().set_state(inner)
+        self._set_pace(pace)
 
 
 def _delayed(module: Any, steps: int, delay_first: bool = False) -> Any:
@@ -260,7 +270,7 @@ class _Branches(Container):
         branches = {name: convert.continual(module) for name, module in named(modules).items()}
         strides = sorted({_timing.stride_of(branch) for branch in branches.values()})
         require(
-            len(strides) <= 1,
+            len(strides) <= 1 or self._runs_one_child,
             f"branches need one stride in time, got {', '.join(map(str, strides))}",
         )
         if auto_delay:
@@ -379,6 +389,7 @@ class Conditional(_Branches, nn.Module):
     """`predicate(module, input)` picks the branch that sees each call. Without `on_false`, the
     input then passes through."""
 
+    _runs_one_child = True
     _chosen = "0"  # at the latest step, which a flush without input follows
 
     def __init__(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import functools
+import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -84,14 +86,22 @@ class CoModule(_Beside):
         return all(hasattr(owner, name) or hasattr(module, name) for name in _INTERFACE)
 
     def get_state(self) -> Any:
-        """A value that later steps leave as it is; None while the stream is fresh."""
-        return None
+        """A value that later steps leave as it is; None while the stream is fresh.
+
+        By default, the states of the layers within.
+        """
+        states = tuple(layer.get_state() for layer in layers_within(self))
+        return states if any(state is not None for state in states) else None
 
     def set_state(self, state: Any) -> None:
-        pass
+        layers = list(layers_within(self))
+        for layer, own in zip(layers, state or [None] * len(layers), strict=bool(layers)):
+            CoModule._restore(layer, own)
 
     def clean_state(self) -> None:
         """Start a fresh stream."""
+        for layer in layers_within(self):
+            layer.clean_state()
 
     def _forward_step(self, input: Any, prev_state: Any = None) -> tuple[Any, Any]:
         """One step from a given state, which leaves the module's own state alone."""
@@ -148,11 +158,19 @@ class CoModule(_Beside):
         return torch.stack(outputs, 2) if outputs else None
 
     def warm_up(self, step_shape: Any) -> None:
-        """Feed `delay` frames of zeros of this shape, batch included."""
+        """Feed `delay` fill frames of this shape, batch included."""
         like = next(self.parameters(), torch.empty(0))
+        fill = -math.inf if getattr(self, "temporal_fill", None) == "neg_inf" else 0
         with torch.no_grad():
             for _ in range(self.delay):
-                self.forward_step(like.new_zeros(tuple(step_shape)))
+                self.forward_step(like.new_full(tuple(step_shape), fill))
+
+
+def layers_within(module: nn.Module) -> Iterator[Any]:
+    """The outermost descendants that have the state methods."""
+    for child in module._modules.values():
+        if child is not None:
+            yield from [child] if hasattr(child, "get_state") else layers_within(child)
 
 
 def _copied(state: Any) -> Any:

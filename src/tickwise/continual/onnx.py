@@ -16,7 +16,7 @@ from tickwise.continual import _calls
 from tickwise.continual._containers import Router
 from tickwise.continual._driven import Driven
 from tickwise.continual._flow import map_streams
-from tickwise.continual._layers import Stateful
+from tickwise.continual._layers import Stateful, Stateless
 from tickwise.continual._tagged import Tagged, TaggedFlow, is_plain
 from tickwise.continual.module import CoModule
 from tickwise.continual.utils import flatten
@@ -34,6 +34,13 @@ def _state_holders(module: Any) -> Iterator[tuple[Any, int]]:
             yield from _state_holders(child)
     elif isinstance(module, Stateful):
         yield from [(module, module._state_tensors)] * bool(module._state_tensors)
+    elif any(
+        isinstance(inner, Stateful) and inner._state_tensors for inner in module.modules()
+    ) and not is_plain(module, Stateless):
+        raise Unsupported(
+            f"{type(module).__name__} steps layers from its own code, which cannot be exported; "
+            "build it from containers"
+        )
     elif isinstance(module, CoModule) and type(module).get_state is not CoModule.get_state:
         if module.get_state() is None:
             raise BadInput(f"step {type(module).__name__} once first, so that its state is known")
@@ -86,7 +93,8 @@ class OnnxWrapper(nn.Module):
         if len(state) != len(self.state_input_names):
             raise BadInput(
                 f"expected {len(self.state_input_names)} state tensors, got {len(state)}; "
-                "call `_forward_step` until it gives an output, and pass `flatten` of its state"
+                "call `_forward_step` until every layer has state (in both branches of a "
+                "Conditional too), and pass `flatten` of that"
             )
         given = iter(state)
         flow = _Masked({layer: [next(given) for _ in range(n)] for layer, n in self._holders})

@@ -34,8 +34,8 @@ class _Recurrent(Stateful):
         return output.transpose(1, 2), hidden
 
     def _from(self, clip: Tensor, state: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
-        output, hidden = self.forward(
-            clip, state and (state[0] if len(state) == 1 else tuple(state))
+        output, hidden = _Recurrent.forward(
+            self, clip, state and (state[0] if len(state) == 1 else tuple(state))
         )
         return output, hidden if isinstance(hidden, tuple) else (hidden,)
 
@@ -47,7 +47,7 @@ class _Recurrent(Stateful):
         return output, tuple(map(self._kept, state))
 
     def _whole(self, clip: Tensor) -> Any:
-        return self.forward(clip)[0]
+        return self._from(clip, None)[0]
 
     def _masked(self, frame: Tensor, valid: Tensor, state: Any) -> tuple[Any, Tensor, Any]:
         output, after = self._from(frame.unsqueeze(2), state)
