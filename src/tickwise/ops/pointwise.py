@@ -14,7 +14,12 @@ from tickwise.ops.table import Role, aten, primitive
 
 CAST = primitive("cast", Role.POINTWISE)
 WHERE = primitive(
-    "where", Role.POINTWISE, torch="where", c="{0} ? {1} : {2}", vector="tw_select({0}, {1}, {2})"
+    "where",
+    Role.POINTWISE,
+    torch="where",
+    onnx="Where",
+    c="{0} ? {1} : {2}",
+    vector="tw_select({0}, {1}, {2})",
 )
 
 
@@ -43,10 +48,12 @@ def pointwise(
     gives: np.dtype[Any] | None = None,
     costly: bool = False,
     torch: str | None = None,
+    onnx: str | None = None,
     spelled: tuple[str, ...] | None = None,
 ) -> Callable[..., Array]:
-    """Define an op. Its `torch` function and ATen spelling default to its name."""
-    primitive(name, Role.POINTWISE, torch=torch or name, c=c, vector=vector, costly=costly)
+    """Define an op. Its spellings in torch, ATen and ONNX default to its name."""
+    spellings = {"torch": torch or name, "onnx": name.capitalize() if onnx is None else onnx}
+    primitive(name, Role.POINTWISE, c=c, vector=vector, costly=costly, **spellings)
 
     @aten(*((name,) if spelled is None else spelled))
     def apply(*operands: Operand) -> Array:
@@ -72,51 +79,68 @@ _plus = _infix("add", "+", spelled=())
 _minus = _infix("sub", "-", spelled=())
 mul = _infix("mul", "*", spelled=("mul", "multiply"))
 _divide = _infix("div", "/", takes="floats", spelled=("true_divide",))
-lt, le = _infix("lt", "<", gives=BOOL), _infix("le", "<=", gives=BOOL)
-gt, ge = _infix("gt", ">", gives=BOOL), _infix("ge", ">=", gives=BOOL)
-eq, ne = _infix("eq", "==", gives=BOOL), _infix("ne", "!=", gives=BOOL)
-logical_and = _infix("logical_and", "&", takes="bools")
-logical_or = _infix("logical_or", "|", takes="bools")
-logical_xor = _infix("logical_xor", "^", takes="bools")
-logical_not = pointwise("logical_not", "!{0}", "~{0}", takes="bools")
+lt = _infix("lt", "<", gives=BOOL, onnx="Less")
+le = _infix("le", "<=", gives=BOOL, onnx="LessOrEqual")
+gt = _infix("gt", ">", gives=BOOL, onnx="Greater")
+ge = _infix("ge", ">=", gives=BOOL, onnx="GreaterOrEqual")
+eq = _infix("eq", "==", gives=BOOL, onnx="Equal")
+ne = _infix("ne", "!=", gives=BOOL, onnx="")
+logical_and = _infix("logical_and", "&", takes="bools", onnx="And")
+logical_or = _infix("logical_or", "|", takes="bools", onnx="Or")
+logical_xor = _infix("logical_xor", "^", takes="bools", onnx="Xor")
+logical_not = pointwise("logical_not", "!{0}", "~{0}", takes="bools", onnx="Not")
 neg = pointwise("neg", "-{0}", "-{0}", spelled=("neg", "negative"))
 absolute = pointwise("abs", "{0} < 0 ? -{0} : {0}", "tw_abs({0})", spelled=("abs", "absolute"))
 maximum = pointwise(
     "maximum",
     "{0} > {1} || {0} != {0} ? {0} : {1}",
     "tw_max({0}, {1})",
+    onnx="Max",
     spelled=("maximum", "max.other"),
 )
 minimum = pointwise(
     "minimum",
     "{0} < {1} || {0} != {0} ? {0} : {1}",
     "tw_min({0}, {1})",
+    onnx="Min",
     spelled=("minimum", "min.other"),
 )
 # One instruction each, where the bound is known not to be NaN.
 at_least = pointwise(
-    "at_least", "{0} < {1} ? {1} : {0}", "tw_at_least({0}, {1})", torch="maximum", spelled=()
+    "at_least",
+    "{0} < {1} ? {1} : {0}",
+    "tw_at_least({0}, {1})",
+    torch="maximum",
+    onnx="Max",
+    spelled=(),
 )
 at_most = pointwise(
-    "at_most", "{0} > {1} ? {1} : {0}", "tw_at_most({0}, {1})", torch="minimum", spelled=()
+    "at_most",
+    "{0} > {1} ? {1} : {0}",
+    "tw_at_most({0}, {1})",
+    torch="minimum",
+    onnx="Min",
+    spelled=(),
 )
 sqrt = pointwise("sqrt", "sqrt({0})", "tw_sqrt({0})", takes="floats")
-exp, expm1, log, log1p = (_function(name) for name in ("exp", "expm1", "log", "log1p"))
+exp, log = _function("exp"), _function("log")
+expm1, log1p = _function("expm1", onnx=""), _function("log1p", onnx="")
 tanh, erf, sin, cos = (_function(name) for name in ("tanh", "erf", "sin", "cos"))
 sigmoid = pointwise(
     "sigmoid", "1 / (1 + exp(-{0}))", "tw_sigmoid({0})", takes="floats", costly=True
 )
-for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc"):
+for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
     _function(_name, vectorised=False)
-atan2 = pointwise("atan2", "atan2({0}, {1})", takes="floats")
+_function("erfc", vectorised=False, onnx="")
+atan2 = pointwise("atan2", "atan2({0}, {1})", takes="floats", onnx="")
 general_pow = pointwise("pow", "pow({0}, {1})", takes="floats", spelled=())
 floor = pointwise("floor", "floor({0})", "tw_floor({0})")
 ceil = pointwise("ceil", "ceil({0})", "-tw_floor(-{0})")
-trunc = pointwise("trunc", "trunc({0})")
+trunc = pointwise("trunc", "trunc({0})", onnx="")
 round_even = pointwise("round", "rint({0})", "tw_round({0})", spelled=("round.default",))
-floor_divide = pointwise("floor_divide", "tw_floor_divide({0}, {1})")
-remainder = pointwise("remainder", "tw_remainder({0}, {1})")
-fmod = pointwise("fmod", "tw_fmod({0}, {1})")
+floor_divide = pointwise("floor_divide", "tw_floor_divide({0}, {1})", onnx="")
+remainder = pointwise("remainder", "tw_remainder({0}, {1})", onnx="")
+fmod = pointwise("fmod", "tw_fmod({0}, {1})", onnx="")
 
 
 @aten("add")

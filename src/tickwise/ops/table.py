@@ -29,6 +29,7 @@ class Primitive:
     torch: str = ""  # a function in `torch`
     c: str = ""  # on scalars of any dtype
     vector: str = ""  # on float32 lanes and masks; without it the op runs on scalars
+    onnx: str = ""  # the ONNX op that means the same, if there is one
     costly: bool = False  # too large to repeat for each register of a tile
 
 

@@ -1,7 +1,7 @@
 """Walks a trace and lowers each node through the op table, collecting every blocker."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.fx import Node
 from tickwise.errors import Blocker, Refusal, not_streamable, refuse, unsupported
 from tickwise.frontends.torch import aten, positional
 from tickwise.frontends.torch.capture import Capture, user_line
+from tickwise.frontends.torch.structure import packer
 from tickwise.frontends.torch.symbols import as_size
 from tickwise.ir import TIME, Length, Size, Tensor
 from tickwise.ir.model import Model, Port
@@ -73,7 +74,7 @@ class _Lowering:
             tuple(self.builder.requirements.values()),
             self.builder.limit,
             self.builder.remembers_all,
-            _packer(program.call_spec.out_spec, results),
+            packer(program.call_spec.out_spec, results),
         )
 
     def declare_inputs(self) -> list[tuple[Tensor, int | None]]:
@@ -318,18 +319,3 @@ def _like_offline(value: Any, example: Any) -> Any:
     if any(isinstance(offline, int) and own != offline for own, offline in sizes):
         raise ValueError(f"got shape {tuple(map(str, value.shape))} for {tuple(example.shape)}")
     return cast(value, aten.numpy_dtype(example.dtype))
-
-
-def _packer(structure: Any, results: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
-    if structure.is_leaf():
-        return None
-    literals = {i: result for i, result in enumerate(results) if not isinstance(result, Node)}
-    count = len(results)
-
-    def pack(arrays: Sequence[Any]) -> Any:
-        remaining = iter(arrays)
-        return structure.unflatten(
-            [literals[i] if i in literals else next(remaining) for i in range(count)]
-        )
-
-    return pack
