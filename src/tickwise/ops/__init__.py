@@ -12,6 +12,7 @@ from tickwise.ops import (
     resample,
     scans,
     shapes,
+    spectral,
     windows,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "resample",
     "scans",
     "shapes",
+    "spectral",
     "windows",
 ]

@@ -59,8 +59,10 @@ def align(arrays: Sequence[Array], skip: int | None = None) -> tuple[list[Tensor
     parts = [_in_factors(x, factors, skip) for x in arrays]
     lead = parts[arrays.index(by_priority[0])]
     order = [part for part in range(lead.rank) if lead.axes[part] != (0,)]
+    # A new axis to join on goes outermost, so that each part stays contiguous.
+    joined = None if skip is None else sum(map(len, factors[:skip]))
     spare = len(lead.tensor.frame) + 1
-    order.sort(key=lambda part: lead.axes[part][0] if lead.axes[part] else spare)
+    order.sort(key=lambda part: lead.axes[part][0] if lead.axes[part] else spare * (part != joined))
     numbers = iter(order.index(part) + 1 if part in order else 0 for part in range(lead.rank))
     axes = tuple(tuple(next(numbers) for _ in sizes) for sizes in factors)
     return [x.arrange([x.axes[part] for part in order]) for x in parts], axes

@@ -3,6 +3,7 @@
 They work on IR tensors, whose axis 0 is time. Axis numbers count that axis.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -109,7 +110,24 @@ def slide(x: Tensor, axis: int, window: Window, count: int) -> Tensor:
         return constant(x.value.take(starts + window.dilation * np.arange(window.size), axis)[0])
     if count * window.size == x.frame[axis - 1] and 1 in (count, window.size):
         return reshape(x, frame)
+    if window.size == window.stride == 1 and (part := _joined_part(x, axis, window.start, count)):
+        return reshape(part, frame)
     return framewise(SLIDE, [x], frame, x.dtype, axis=axis, window=window)
+
+
+def _joined_part(x: Tensor, axis: int, start: int, count: int) -> Tensor | None:
+    """The input of a concatenation that is exactly this range of its result."""
+    node = producer(unreshaped(x), CONCAT)
+    if node is None:
+        return None
+    at, whole = node.attrs["axis"] - 1, node.output.frame
+    if (math.prod(whole[:at]), whole[at]) != (math.prod(x.frame[: axis - 1]), x.frame[axis - 1]):
+        return None
+    for part in node.inputs:
+        if (0, part.frame[at], part.frames) == (start, count, x.frames):
+            return part
+        start -= part.frame[at]
+    return None
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:

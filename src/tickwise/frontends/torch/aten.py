@@ -9,6 +9,7 @@ import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.ops.array import Array, lift
+from tickwise.ops.complex import complex_port, is_complex, on_complex
 from tickwise.ops.pointwise import cast
 from tickwise.ops.table import ATEN
 from tickwise.ops.windows import filled
@@ -20,7 +21,6 @@ _DTYPES = {
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
     **dict.fromkeys(["sort", "argsort", "topk", "kthvalue", "mode", "msort"], -1),
-    **dict.fromkeys(["fft_fft", "fft_ifft", "fft_rfft", "fft_irfft"], -1),
     **dict.fromkeys(["median", "nanmedian", "quantile", "prod", "nansum", "nanmean"], None),
     **dict.fromkeys(
         ["var_mean", "std_mean", "aminmax", "count_nonzero", "unique", "_unique2"], None
@@ -32,6 +32,8 @@ _FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype.is_complex:
+        raise complex_port()
     if dtype not in _DTYPES:
         raise unsupported(f"computes in {dtype}", "use float32, as with `model.float()`")
     return _DTYPES[dtype]
@@ -62,15 +64,17 @@ def call(target: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> A
         value = arguments.get("fill_value", arguments.get("value", _FILLS[kind]))
         if isinstance(value, int | float | np.ndarray):
             shape = arguments["size"] if "size" in arguments else arguments["self"].shape
-            return filled(shape, value, numpy_dtype(dtype))
+            return filled(shape, value, numpy_dtype(dtype.to_real()))
     lowering = ATEN.get(target.__name__, ATEN.get(name))
     if lowering is None:
         raise missing(target, arguments)
     first, *rest = arguments.values()
+    if is_complex([first, *rest]):
+        return on_complex(name, lowering, first, *rest)
     if isinstance(first, np.ndarray):
         first = lift(first)
     if isinstance(first, Array) and arguments.get("dtype") is not None:
-        first = cast(first, numpy_dtype(arguments["dtype"]))
+        first = cast(first, numpy_dtype(arguments["dtype"].to_real()))
     return lowering(first, *rest)
 
 

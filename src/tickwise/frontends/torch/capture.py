@@ -22,6 +22,7 @@ from torch.export.graph_signature import InputKind
 
 from tickwise.errors import BadInput, CaptureError
 from tickwise.frontends.torch.example import Example
+from tickwise.frontends.torch.scalars import KnownScalars
 from tickwise.frontends.torch.substitutes import Substitutes
 from tickwise.frontends.torch.symbols import on_arrays
 from tickwise.ir import TIME, Size
@@ -224,7 +225,7 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
             shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
     try:
         with rehearsal(model):
-            with Substitutes():
+            with Substitutes(), KnownScalars(model):
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
             traced = Capture(program, model, example, type(model).__name__)
             functional = Capture(_functional(program), model, example, traced.name)

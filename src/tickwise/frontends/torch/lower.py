@@ -20,6 +20,7 @@ from tickwise.ops.array import Array, from_order, length_as_value
 from tickwise.ops.attention import Scores, on_scores
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import Builder
+from tickwise.ops.complex import Complex, as_complex, complex_port, is_complex
 from tickwise.ops.masks import PairMask
 from tickwise.ops.pointwise import cast
 from tickwise.ops.shapes import FirstFrames, on_first_frames
@@ -258,6 +259,8 @@ class _Lowering:
             y = self.operand(node, None)
             if isinstance(y, Scores | PairMask):
                 raise two_time_axes()
+            if is_complex(y):
+                raise complex_port()
             if isinstance(y, Array) and y.time_axis is not None and y.frames.rate > 0:
                 return y.in_order(), y.time_axis
             if not self.blockers:
@@ -305,17 +308,20 @@ def _results(graph: torch.fx.Graph) -> list[Any]:
 def _copied(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
-    dtype = aten.numpy_dtype(value.dtype)
-    return np.array(value.detach().cpu().numpy(), dtype)
+    aten.numpy_dtype(value.dtype.to_real())
+    return np.array(value.numpy(force=True))
 
 
 def _like_offline(value: Any, example: Any) -> Any:
     """The value in the dtype that it has offline, and checked against the shape that it has."""
     if isinstance(value, list):
         return [_like_offline(*pair) for pair in zip(value, example, strict=False)]
-    if not isinstance(value, Array):
+    if not isinstance(value, Array | Complex):
         return value
     sizes = zip(value.shape, example.shape, strict=True)
     if any(isinstance(offline, int) and own != offline for own, offline in sizes):
         raise ValueError(f"got shape {tuple(map(str, value.shape))} for {tuple(example.shape)}")
-    return cast(value, aten.numpy_dtype(example.dtype))
+    dtype = aten.numpy_dtype(example.dtype.to_real())
+    if example.is_complex():
+        return as_complex(value).map(lambda part: cast(part, dtype))
+    return cast(value.real if isinstance(value, Complex) else value, dtype)

@@ -93,11 +93,43 @@ def _whole_pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) 
     return pool(input, kind, *per_axis, bool(ceil), counts_padding, given.get("divisor_override"))
 
 
+@torch.library.custom_op("tickwise::istft", mutates_args=())
+def istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """torch's own takes `length` as a plain int."""
+    options = (window, center, normalized, onesided, length, return_complex)
+    return torch.istft(input, n_fft, hop_length, win_length, *options).contiguous()
+
+
+@istft.register_fake
+def _signal_shape(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    given = dict(zip(_ISTFT_ARGUMENTS.split(), args, strict=False), **kwargs)
+    n, length = given["n_fft"], given.get("length")
+    if length is None:
+        hop, trimmed = given.get("hop_length") or n // 4, n // 2 * 2 * given.get("center", True)
+        length = (z.shape[-1] - 1) * hop + n - trimmed
+    dtype = z.dtype if given.get("return_complex") else z.dtype.to_real()
+    return z.new_empty(*z.shape[:-2], length, dtype=dtype)
+
+
+_ISTFT_ARGUMENTS = """n_fft hop_length win_length window center normalized onesided length
+    return_complex"""
 _POOL_ARGUMENTS = {
     "max": "kernel_size stride padding dilation ceil_mode",
     "avg": "kernel_size stride padding ceil_mode count_include_pad divisor_override",
 }
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.istft, Tensor.istft], istft),
     **{
         getattr(torch, kind): functools.partial(_whole_recurrence, kind)
         for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
