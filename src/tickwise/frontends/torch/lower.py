@@ -9,27 +9,22 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from tickwise.errors import Blocker, Refusal, not_streamable, refuse, unsupported
+from tickwise.errors import Blocker, Refusal, not_streamable, unsupported
+from tickwise.frontends.assembly import Assembly, Unknown, stand_in, unexpected
+from tickwise.frontends.dispatch import held_back_lowering
 from tickwise.frontends.torch import aten, positional
 from tickwise.frontends.torch.capture import Capture, user_line
 from tickwise.frontends.torch.structure import packer
 from tickwise.frontends.torch.symbols import as_size
-from tickwise.ir import TIME, Length, Size, Tensor
-from tickwise.ir.model import Model, Port
-from tickwise.ops.array import Array, from_order, length_as_value
-from tickwise.ops.attention import Scores, on_scores
-from tickwise.ops.broadcast import two_time_axes
+from tickwise.ir import Length, Size
+from tickwise.ir.model import Model
+from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
-from tickwise.ops.complex import Complex, as_complex, complex_port, is_complex
-from tickwise.ops.masks import PairMask
+from tickwise.ops.complex import Complex, as_complex
 from tickwise.ops.pointwise import cast
-from tickwise.ops.shapes import FirstFrames, on_first_frames
+from tickwise.ops.shapes import FirstFrames
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-class _Unknown:
-    """The result of a node that is already reported, where not even its shape makes sense."""
 
 
 def lower(traced: Capture, max_total: int | None) -> Model:
@@ -40,64 +35,31 @@ def lower(traced: Capture, max_total: int | None) -> Model:
 class _Lowering:
     def __init__(self, traced: Capture, builder: Builder) -> None:
         self.traced, self.builder = traced, builder
-        self.blockers: list[Blocker] = []
+        self.assembly = Assembly(traced.name, builder)
+        self.blockers = self.assembly.blockers
         self.known: dict[Node, Any] = {}  # constants, as torch tensors, and lengths
         self.values: dict[Node, Any] = {}
         self.reads_data: set[Node] = set()
 
     def run(self) -> Model:
         program = self.traced.program
-        inputs = self.declare_inputs()
+        self.declare_inputs()
         results = self.user_results()
         self.lower_graph(program.graph, results)
-        outputs = {
-            index: self.output(result)
-            for index, result in enumerate(results)
-            if isinstance(result, Node)
-        }
-        if self.blockers:
-            raise refuse(self.blockers)
-        streamed = [pair for pair in outputs.values() if pair is not None]
-        if not streamed:
-            raise refuse([Blocker(self.traced.name, "its result", _no_time("returns no tensor"))])
-        ranges = self.builder.index_ranges
-        return Model(
-            self.builder.graph(
-                [tensor for tensor, _ in inputs], [tensor for tensor, _ in streamed]
-            ),
-            tuple(
-                Port(node.name, tensor.frame, tensor.dtype, axis, ranges.get(tensor))
-                for node, (tensor, axis) in zip(self.traced.user_inputs, inputs, strict=True)
-            ),
-            tuple(
-                Port(f"output {i}", y.frame, y.dtype, axis) for i, (y, axis) in enumerate(streamed)
-            ),
-            tuple(self.builder.requirements.values()),
-            self.builder.limit,
-            self.builder.remembers_all,
-            packer(program.call_spec.out_spec, results),
-        )
+        for result in results:
+            if isinstance(result, Node):
+                self.output(result)
+        return self.assembly.model(packer(program.call_spec.out_spec, results))
 
-    def declare_inputs(self) -> list[tuple[Tensor, int | None]]:
-        example, inputs = self.traced.example, []
-        rates = iter(example.rates)
-        for node, x, axis in zip(
-            self.traced.user_inputs, example.tensors, example.time_axes, strict=True
-        ):
-            try:
-                dtype = aten.numpy_dtype(x.dtype)
-            except Refusal as refusal:
-                raise refuse([Blocker(self.traced.name, f"input {node.name}", refusal)]) from None
-            frame = tuple(size for index, size in enumerate(x.shape) if index != axis)
-            tensor = Tensor(None if axis is None else TIME * next(rates), frame, dtype)
-            self.builder.source = "input"
-            self.values[node] = from_order(tensor, axis)
-            self.reads_data.add(node)
-            inputs.append((tensor, axis))
+    def declare_inputs(self) -> None:
+        nodes = self.traced.user_inputs
+        names = [node.name for node in nodes]
+        arrays = self.assembly.add_inputs(names, self.traced.example, aten.numpy_dtype)
+        self.values.update(zip(nodes, arrays, strict=True))
+        self.reads_data.update(nodes)
         for node in self.traced.program.graph.find_nodes(op="placeholder"):
             if node.name in self.traced.weights:
                 self.known[node] = self.traced.weights[node.name]
-        return inputs
 
     def user_results(self) -> list[Any]:
         program, results = self.traced.program, []
@@ -133,7 +95,7 @@ class _Lowering:
         try:
             self.evaluate(node)
         except Exception as cause:  # an overload or option that its lowering does not expect
-            refusal = cause if isinstance(cause, Refusal) else _unexpected(node, cause)
+            refusal = cause if isinstance(cause, Refusal) else unexpected(node.target, cause)
             blocker = self.blocker(node, refusal)
             if isinstance(refusal, FirstFrames):
                 self.values[node] = blocker
@@ -179,23 +141,21 @@ class _Lowering:
         )
         flat: list[Any] = []
         torch.fx.node.map_aggregate((args, kwargs), flat.append)
-        if node.target is operator.getitem and not isinstance(args[0], _Unknown):
+        if node.target is operator.getitem and not isinstance(args[0], Unknown):
             if args[1] >= len(args[0]):
                 raise unsupported("returns indices", "use its values alone")
             if isinstance(item := args[0][args[1]], Refusal):
                 raise item
             return item
-        if any(isinstance(value, _Unknown) for value in flat):
+        if any(isinstance(value, Unknown) for value in flat):
             return self.stand_in(example)
         if not hasattr(node.target, "_schema"):
             raise aten.missing(node.target, {})
         arguments = aten.named_arguments(node.target, args, kwargs)
         if aten.fill_kind(name) and isinstance(arguments.get("self"), FirstFrames):
             arguments["self"] = self.stand_in(node.all_input_nodes[0].meta["val"])
-        elif any(isinstance(value, FirstFrames) for value in flat):
-            return on_first_frames(name, *arguments.values())
-        if any(isinstance(value, Scores | PairMask) for value in flat):
-            return on_scores(name, *arguments.values())
+        elif lowering := held_back_lowering(name, flat):
+            return lowering(*arguments.values())
         return aten.call(node.target, arguments, getattr(example, "dtype", None))
 
     def inline(self, node: Node) -> None:
@@ -227,7 +187,7 @@ class _Lowering:
         if reader is not None and reader not in self.reads_data:
             raise value.refusal
         self.blockers.append(value)
-        return _Unknown()
+        return Unknown()
 
     def size_of(self, size: Any) -> Size:
         return size if isinstance(size, int) else as_size(size.node.expr, self.traced.symbols)
@@ -237,37 +197,19 @@ class _Lowering:
         return sum(isinstance(size, Length) for size in sizes) > 1
 
     def stand_in(self, example: Any) -> Any:
-        """A value of the right shape, so that the nodes after a blocker are still judged."""
         if isinstance(example, list | tuple):
             return [self.stand_in(item) for item in example]
         try:
             sizes = [self.size_of(size) for size in example.shape]
-            timed = [axis for axis, size in enumerate(sizes) if isinstance(size, Length)]
-            if len(timed) > 1:
-                return _Unknown()
-            frame = tuple(size for size in sizes if isinstance(size, int))
-            tensor = Tensor(
-                sizes[timed[0]] if timed else None, frame, aten.numpy_dtype(example.dtype)
-            )
-            return from_order(tensor, timed[0] if timed else None)
+            return stand_in(sizes, aten.numpy_dtype(example.dtype))
         except (Refusal, AttributeError):
-            return _Unknown()
+            return Unknown()
 
-    def output(self, node: Node) -> tuple[Tensor, int] | None:
-        self.builder.source = "output"
+    def output(self, node: Node) -> None:
         try:
-            y = self.operand(node, None)
-            if isinstance(y, Scores | PairMask):
-                raise two_time_axes()
-            if is_complex(y):
-                raise complex_port()
-            if isinstance(y, Array) and y.time_axis is not None and y.frames.rate > 0:
-                return y.in_order(), y.time_axis
-            if not self.blockers:
-                raise _no_time("gives an output that has no time axis")
+            self.assembly.add_output(self.operand(node, None))
         except Refusal as refusal:
             self.blockers.append(self.blocker(node, refusal))
-        return None
 
     def module_path(self, node: Node) -> str:
         stack = list((node.meta.get("nn_module_stack") or {}).values())
@@ -288,17 +230,6 @@ def _reads_back_assignment(node: Node) -> bool:
     return (
         isinstance(source, Node) and source.target is scatter and source.args[2:] == node.args[1:]
     )
-
-
-def _unexpected(node: Node, cause: Exception) -> Refusal:
-    return unsupported(
-        f"uses {node.target} in a form that tickwise cannot lower: {cause!r}",
-        "write this step another way, and please report it",
-    )
-
-
-def _no_time(reason: str) -> Refusal:
-    return not_streamable(reason, "return only tensors that have a frame for each point in time")
 
 
 def _results(graph: torch.fx.Graph) -> list[Any]:
