@@ -10,6 +10,8 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
+from tickwise.ir import Tensor
+
 Use: TypeAlias = Literal["stream", "pool", "long input"]
 
 
@@ -27,6 +29,15 @@ class Shortcut:
     run: Callable[[], int]
     result: np.ndarray
     frames: np.ndarray
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a stream has gathered since its start. Slots outside the signal hold anything."""
+
+    received: int
+    queues: list[np.ndarray]  # per input: the slots of the unfinished tick, from its first on
+    variables: dict[Tensor, np.ndarray]  # each carry, and each history's past, oldest frame first
 
 
 class Worker(Protocol):
@@ -56,6 +67,12 @@ class States(Protocol):
         """A copy of a stream's state, for `load` by a program of the same shape in this process."""
 
     def load(self, handle: int, saved: Any) -> None: ...
+
+    def read(self, handle: int) -> Held:
+        """It may share memory with the stream."""
+
+    def write(self, handle: int, held: Held) -> None:
+        """Make a stream that has just been started go on from `held`."""
 
     def worker(self, threads: int = 1) -> Worker: ...
 

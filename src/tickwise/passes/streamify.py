@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -51,14 +52,24 @@ class StepGraph:
     def inputs(self) -> tuple[Tensor, ...]:
         return self.step.inputs[2:]
 
-    @property
+    @cached_property
     def histories(self) -> list[Node]:
         return [node for node in self.step.nodes if node.op == primitives.REMEMBER]
 
-    @property
+    @cached_property
+    def carries(self) -> list[Tensor]:
+        """The variables that scans change. The others follow from the fixed inputs."""
+        scans = filter(scans_time, self.step.nodes)
+        return [x for node in scans for x in node.inputs[-len(node.outputs) :]]
+
+    @cached_property
     def no_end(self) -> int:
         """The T of a stream that has not ended: above any real one, yet safe to compute with."""
         return 2**58 // (self.timing.tick * max(map(self.timing.per_tick, self.timing.delays)))
+
+    def next_tick(self, total: int) -> int:
+        """The first tick that has not run once T = `total` is pushed."""
+        return (total + self.timing.lead) // self.timing.tick if total else self.timing.first_tick
 
     def emitted(self, total: int) -> list[int]:
         """The frames of each output that a stream has returned once T = `total` is pushed."""

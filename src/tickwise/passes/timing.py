@@ -6,6 +6,7 @@ In tick `k`, a tensor computes its frames from `k * n - delay` up to `(k + 1) * 
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Timing:
         assert tensor.frames is not None
         return int(length.rate(tensor.frames) * self.tick)
 
-    @property
+    @cached_property
     def first_tick(self) -> int:
         """Ticks before 0 need no input; they run with the first push."""
         return min(0, *(delay // self.per_tick(x) for x, delay in self.delays.items()))

@@ -12,7 +12,9 @@ from tickwise.errors import BadInput
 from tickwise.ir.model import Model, Port
 from tickwise.passes.streamify import StepGraph
 from tickwise.runtime import ports
+from tickwise.runtime.fingerprint import fingerprint
 from tickwise.runtime.ports import Flavour
+from tickwise.runtime.state import StateForm
 
 _MOST_MISSING_UNITS = 4096  # how far to search for a length that the model accepts
 
@@ -27,6 +29,14 @@ class Interface:
     @cached_property
     def streamed(self) -> list[Port]:
         return [port for port in self.model.inputs if port.time_axis is not None]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model)
+
+    @cached_property
+    def state_form(self) -> StateForm:
+        return StateForm(self.model, self.program)
 
     def fixed_inputs(self, given: Sequence[Any]) -> list[Any]:
         """Checked copies, which the caller can no longer change."""

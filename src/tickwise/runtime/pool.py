@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tickwise.backends.engine import PAST_LIMIT
+from tickwise.backends.engine import PAST_LIMIT, Held
 from tickwise.errors import BadInput
 from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
-from tickwise.runtime import ports
+from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
 
@@ -53,10 +53,15 @@ class Pool:
 
     def open(self, *fixed: Any) -> int:
         """Start a stream, given the inputs that are fixed for it, and return its id."""
+        return self._open(fixed, None)
+
+    def _open(self, fixed: Sequence[Any], held: Held | None) -> int:
         own = self._interface.fixed_inputs(fixed)
         with self._lock:
             handle, stream = self._states.acquire(), next(self._ids)
             self._worker.start(handle, own)
+            if held is not None:
+                self._states.write(handle, held)
             self._handles[stream], self._fixed[stream] = handle, own
             return stream
 
@@ -106,15 +111,45 @@ class Pool:
         with self._lock:
             handle = int(self._look_up([id])[0])
             tail = self._interface.tail(self._worker, handle, self._states.received(handle))
-            del self._handles[int(id)], self._fixed[int(id)]
-            self._latest = None
-            self._states.release(handle)
+            self._forget(id, handle)
             return self._interface.result(tail, self._flavour)
 
     def reset(self, id: int) -> None:
         """Make a stream forget its input so far. Its id and fixed inputs stay."""
         with self._lock:
             self._worker.start(int(self._look_up([id])[0]), self._fixed[int(id)])
+
+    def snapshot(self, id: int) -> bytes:
+        """The state of one stream, which goes on undisturbed. See `Stream.snapshot`."""
+        return snapshots.write(self._interface, self._export(id), self._flavour)
+
+    def resume(self, snapshot: bytes) -> int:
+        """Open a stream that goes on from a snapshot of this model, and return its id."""
+        state, flavour = snapshots.read(self._interface, snapshot)
+        is_first, stream = not self._handles, self._import(state)
+        if is_first:
+            self._flavour = flavour
+        return stream
+
+    def _export(self, id: int) -> dict[str, np.ndarray]:
+        """A copy of a stream's state, in the form that `runtime.state` describes."""
+        with self._lock:
+            held = self._states.read(int(self._look_up([id])[0]))
+            return self._interface.state_form.arrays(held, self._fixed[int(id)])
+
+    def _import(self, state: Mapping[str, np.ndarray]) -> int:
+        held, fixed = self._interface.state_form.restored(state)
+        return self._open(fixed, held)
+
+    def _discard(self, id: int) -> None:
+        """Close a stream without its remaining frames, which works at any length."""
+        with self._lock:
+            self._forget(id, int(self._look_up([id])[0]))
+
+    def _forget(self, id: int, handle: int) -> None:
+        del self._handles[int(id)], self._fixed[int(id)]
+        self._latest = None
+        self._states.release(handle)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Pool cannot be copied or pickled; make another with `program.pool()`")

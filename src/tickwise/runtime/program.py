@@ -48,6 +48,10 @@ class Program:
         """A fresh stream, given the inputs that have no time axis."""
         return Stream(self._interface, self._interface.engine.states("stream"), fixed)
 
+    def resume(self, snapshot: bytes) -> Stream:
+        """A stream that goes on from a snapshot of this model, wherever that was taken."""
+        return Stream._resumed(self._interface, snapshot)
+
     def pool(self, threads: int = 1) -> Pool:
         """An empty pool, whose pushes use up to `threads` cores."""
         if not isinstance(threads, int) or threads < 1:
@@ -80,6 +84,10 @@ class Program:
     def state_bytes(self) -> int:
         """What one stream keeps between pushes."""
         return self._interface.engine.state_bytes
+
+    @property
+    def _fingerprint(self) -> str:
+        return self._interface.fingerprint
 
     def explain(self) -> str:
         """A table by layer: rate, look-ahead, state and kernels."""

@@ -12,7 +12,7 @@ from numpy import ndarray
 from tickwise.backends.engine import States
 from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
-from tickwise.runtime import ports
+from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
 
@@ -131,6 +131,28 @@ class Stream:
         with self._lock:
             self._worker.start(self._handle, self._fixed)
 
+    def snapshot(self) -> bytes:
+        """The state so far, for `Program.resume` or `Pool.resume`. The stream goes on undisturbed.
+
+        >>> program = tw.compile(torch.nn.AvgPool1d(2), torch.zeros(1, 8))
+        >>> stream = program.stream()
+        >>> _ = stream.push(torch.tensor([[1.0]]))
+        >>> program.resume(stream.snapshot()).push(torch.tensor([[3.0]]))
+        tensor([[2.]])
+        """
+        with self._lock:
+            state = self._interface.state_form.arrays(self._states.read(self._handle), self._fixed)
+            return snapshots.write(self._interface, state, self._flavour)
+
+    @classmethod
+    def _resumed(cls, interface: Interface, snapshot: bytes) -> Stream:
+        state, flavour = snapshots.read(interface, snapshot)
+        held, fixed = interface.state_form.restored(state)
+        stream = cls(interface, interface.engine.states("stream"), fixed)
+        stream._states.write(stream._handle, held)
+        stream._flavour = flavour
+        return stream
+
     def _save(self) -> Any:
         with self._lock:
             return self._states.save(self._handle)
@@ -141,7 +163,7 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise TypeError(
-            "a Stream cannot be copied or pickled; open another with `program.stream()`"
+            "a Stream cannot be copied or pickled; use `program.resume(stream.snapshot())`"
         )
 
 

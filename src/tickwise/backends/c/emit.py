@@ -15,7 +15,7 @@ from tickwise.backends.c.places import Buffer, Space
 from tickwise.backends.c.steps import Call, Loop, Mend, Step, buffers_of, calls_of
 from tickwise.backends.c.target import Batch, Target, is_recurrent
 from tickwise.backends.c.writer import Argument, Pointer, c_type, comment, literal
-from tickwise.ir import FLOAT, Graph, Length, Node, Size
+from tickwise.ir import FLOAT, Graph, Length, Node, Size, Tensor
 from tickwise.passes.streamify import Edges, StepGraph
 
 _HEADERS = ("vector.h", "functions.h", "history.h", "dense.h", "attention.h", "profile.h", "call.h")
@@ -27,6 +27,8 @@ class Generated:
     layout: Layout
     calls: list[Call]  # of a step, in the order of the profile's counters
     state_bytes: dict[Node, int]
+    queues: list[Buffer]
+    variables: dict[Tensor, Buffer]  # carries, and the ring of each history
 
 
 @functools.cache
@@ -117,7 +119,15 @@ class _Emitter:
             header("driver.h"),
         ]
         state_bytes = {node: ring.nbytes for ring, node in self.rings.items()}
-        return Generated("\n\n".join(parts), self.layout, calls_of(self.step.steps), state_bytes)
+        held = [*program.carries, *(node.inputs[0] for node in program.histories)]
+        return Generated(
+            "\n\n".join(parts),
+            self.layout,
+            calls_of(self.step.steps),
+            state_bytes,
+            self.queues,
+            {x: self.storage.buffers[x] for x in held},
+        )
 
     def steady_tick(self) -> int:
         """From this tick on, no history holds a frame from before the signal that needs mending."""

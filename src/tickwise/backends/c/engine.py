@@ -6,7 +6,7 @@ import ctypes
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from tickwise.backends.c import compiler, target
 from tickwise.backends.c.emit import generate
 from tickwise.backends.c.layout import SLACK
 from tickwise.backends.c.memory import address, allocate
+from tickwise.backends.c.places import Buffer
 from tickwise.backends.c.target import Batch
 from tickwise.backends.c.team import Team
-from tickwise.backends.engine import PAST_LIMIT, KernelInfo, Shortcut, Use
+from tickwise.backends.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use
+from tickwise.ir import Tensor
 from tickwise.passes.memory import ALIGNMENT, aligned
 from tickwise.passes.streamify import StepGraph
 
@@ -43,6 +45,7 @@ class Build:
             for call in generated.calls
         ]
         self.history_bytes = generated.state_bytes
+        self.queues, self.variables = generated.queues, generated.variables
         self.library = compiler.load(found, generated.source)
         self.library.tw_advance.restype = ctypes.c_int64
         self.weights = allocate(self.layout.weight_bytes, _HUGE_WEIGHTS)
@@ -138,6 +141,39 @@ class NativeStates:
     def load(self, handle: int, saved: bytes) -> None:
         assert len(saved) == self.build.layout.state_bytes
         ctypes.memmove(handle, saved, len(saved))
+
+    def _frames(self, handle: int, buffer: Buffer, x: Tensor) -> np.ndarray:
+        """A view of one buffer of a stream, as frames like those of `x`."""
+        start = handle + self.build.layout.offsets[buffer]
+        memory = (ctypes.c_char * buffer.nbytes).from_address(start)
+        return np.frombuffer(memoryview(memory), x.dtype).reshape(-1, *x.frame)
+
+    def _queues(self, handle: int) -> list[np.ndarray]:
+        pairs = zip(self.build.queues, self.build.program.inputs, strict=True)
+        return [self._frames(handle, queue, x) for queue, x in pairs]
+
+    def _variables(self, handle: int) -> Iterator[tuple[Tensor, np.ndarray, Any]]:
+        """Each variable with its buffer, and the index that picks it from there."""
+        program, buffers = self.build.program, self.build.variables
+        ticks_run = program.next_tick(self.received(handle)) - program.timing.first_tick
+        for x in program.carries:
+            yield x, self._frames(handle, buffers[x], x), 0
+        for past, x in (node.inputs for node in program.histories):
+            ring = self._frames(handle, buffers[past], past)
+            head = ticks_run * x.rows % len(ring)  # as in `tw_ring_of`
+            yield past, ring, (head + np.arange(past.rows)) % len(ring)
+
+    def read(self, handle: int) -> Held:
+        variables = {x: frames[index] for x, frames, index in self._variables(handle)}
+        return Held(self.received(handle), self._queues(handle), variables)
+
+    def write(self, handle: int, held: Held) -> None:
+        clock = (ctypes.c_int64 * 2).from_address(handle)  # the start of a `tw_clock`
+        clock[:] = [held.received, self.build.program.next_tick(held.received)]
+        for queue, waiting in zip(self._queues(handle), held.queues, strict=True):
+            queue[: len(waiting)] = waiting
+        for x, frames, index in self._variables(handle):
+            frames[index] = held.variables[x]
 
     def worker(self, threads: int = 1) -> NativeWorker:
         return NativeWorker(self, threads)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tickwise.backends.engine import KernelInfo, Use
+from tickwise.backends.engine import Held, KernelInfo, Use
 from tickwise.backends.torch.interpreter import Interpreter, Moment
 from tickwise.backends.torch.ops import torch_dtype
 from tickwise.errors import BadInput
@@ -104,6 +104,28 @@ class TorchStates:
             saved.received, saved.tick, queues, dict(zip(own, values, strict=True))
         )
 
+    def read(self, handle: int) -> Held:
+        state, program = self._states[handle], self._program
+        variables = {x: state.variables[x][0] for x in program.carries}
+        variables |= {node.inputs[0]: state.variables[node.inputs[0]] for node in program.histories}
+        return Held(
+            state.received,
+            [queue.numpy(force=True) for queue in state.queues],
+            {x: value.numpy(force=True) for x, value in variables.items()},
+        )
+
+    def write(self, handle: int, held: Held) -> None:
+        fresh, program, convert = self._states[handle], self._program, self._engine.convert
+        queues, variables = fresh.queues, dict(fresh.variables)
+        if held.received:
+            units = (held.received + program.timing.lead) % program.timing.tick
+            pairs = zip(held.queues, program.input_rates, strict=True)
+            queues = [convert(queue[: units * rate], queue.dtype) for queue, rate in pairs]
+        for x, value in held.variables.items():
+            variables[x] = convert(value.reshape(x.rows, *x.frame), x.dtype)
+        tick = program.next_tick(held.received)
+        self._states[handle] = _State(held.received, tick, queues, variables)
+
     def worker(self, threads: int = 1) -> TorchStates:
         return self
 
@@ -162,8 +184,7 @@ class TorchStates:
             counts = [
                 now - before for now, before in zip(program.emitted(received), done, strict=True)
             ]
-            end, timing = program.no_end, program.timing
-            stop = (received + timing.lead) // timing.tick if received else state.tick
+            end, stop = program.no_end, program.next_tick(received)
         queues = [torch.cat(pair) for pair in zip(state.queues, chunks, strict=True)]
         variables, parts = (
             dict(state.variables),
