@@ -38,7 +38,7 @@ NOT_STREAMABLE = {
     "flip": (lambda x: x.flip(-1), "reverses time"),
     "roll": (lambda x: x.roll(1, -1), "pad and crop"),
     "sort": (lambda x: x.sort()[0], "all of time"),
-    "fft": (lambda x: torch.fft.rfft(x).abs(), "all of time"),
+    "fft": (lambda x: torch.fft.rfft(x).abs(), "over all time"),
     "bidirectional": (
         Apply(lambda x, f: f(x[0].T)[0], nn.GRU(4, 2, bidirectional=True)),
         "backwards",

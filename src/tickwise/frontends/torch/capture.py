@@ -22,7 +22,7 @@ from torch.export.graph_signature import InputKind
 
 from tickwise.errors import BadInput, CaptureError
 from tickwise.frontends.torch.example import Example
-from tickwise.frontends.torch.scalars import KnownScalars
+from tickwise.frontends.torch.scalars import following_scalars
 from tickwise.frontends.torch.substitutes import Substitutes
 from tickwise.frontends.torch.symbols import on_arrays
 from tickwise.ir import TIME, Size
@@ -206,6 +206,11 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
             f"{place} looks at its mask's values{line}. Fix: pass `is_causal=True` beside a "
             "causal mask, or `is_causal=False` beside any other."
         )
+    if unknown := re.match(r"Found <class '(.*)'> in output", reason):
+        return CaptureError(
+            f"{place} returns a {unknown[1]}, which is no tensor. Fix: wrap it in a module that "
+            "returns tensors alone, as in `model(x, use_cache=False).logits`."
+        )
     if "DataDependent" in type(cause).__name__:
         return CaptureError(
             f"{place} decides in Python on a tensor's values{line}. "
@@ -225,7 +230,7 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
             shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
     try:
         with rehearsal(model):
-            with Substitutes(), KnownScalars(model):
+            with Substitutes(), following_scalars(model):
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
             traced = Capture(program, model, example, type(model).__name__)
             functional = Capture(_functional(program), model, example, traced.name)

@@ -1,8 +1,9 @@
 """Follows sizes that a model computes in tensors, whose values a trace would otherwise not know."""
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -80,18 +81,36 @@ _TAKE_SIZES = """pad __getitem__ __setitem__ narrow view reshape expand repeat u
 _MAKE_FROM_SIZES = ("zeros", "ones", "empty", "arange")
 
 
-class KnownScalars(TorchFunctionMode):
-    """Beside each traced op on known numbers, computes the number, for when it is used as a size."""
+@contextlib.contextmanager
+def following_scalars(model: torch.nn.Module) -> Iterator[None]:
+    """The mode starts within the tracer's own, which would turn such sizes into unknowns first."""
+    mode = _KnownScalars()
+    stored = [
+        (module, name, value.item())
+        for module in model.modules()
+        for name, value in (*module.named_buffers(recurse=False), *vars(module).items())
+        if isinstance(value, Tensor) and _is_scalar(value) and not value.is_meta
+    ]
+    with contextlib.ExitStack() as call:
 
-    def __init__(self, model: torch.nn.Module) -> None:
+        def enter(*_: Any) -> None:
+            for module, name, value in stored:  # by now the modules hold copies without values
+                mode.note(getattr(module, name), mode.number(value))
+            call.enter_context(mode)
+
+        with (
+            model.register_forward_pre_hook(enter),
+            model.register_forward_hook(lambda *_: call.close(), always_call=True),
+        ):
+            yield
+
+
+class _KnownScalars(TorchFunctionMode):
+    """Computes the value beside each traced op on known numbers, in case it becomes a size."""
+
+    def __init__(self) -> None:
         super().__init__()
         self.known: dict[int, tuple[Tensor, int, Any]] = {}
-        self.stored = [
-            (module, name, value.item())
-            for module in model.modules()
-            for name, value in (*module.named_buffers(recurse=False), *vars(module).items())
-            if isinstance(value, Tensor) and _is_scalar(value) and not value.is_meta
-        ]
 
     def note(self, x: Tensor, number: Any) -> None:
         self.known[id(x)] = x, x._version if not x.is_inference() else 0, number
@@ -120,9 +139,6 @@ class KnownScalars(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        while self.stored:  # only now do the modules hold the tracer's copies
-            module, attribute, value = self.stored.pop()
-            self.note(getattr(module, attribute), self.number(value))
         name, options = getattr(func, "__name__", ""), kwargs or {}
         if name in _IN_PYTHON and (number := self.in_python(name, args[0])) is not None:
             return number
