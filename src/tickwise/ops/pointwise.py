@@ -53,7 +53,8 @@ def pointwise(
 ) -> Callable[..., Array]:
     """Define an op. Its spellings in torch, ATen and ONNX default to its name."""
     spellings = {"torch": torch or name, "onnx": name.capitalize() if onnx is None else onnx}
-    primitive(name, Role.POINTWISE, c=c, vector=vector, costly=costly, **spellings)
+    dtypes = {"takes": takes, "gives": gives}
+    primitive(name, Role.POINTWISE, c=c, vector=vector, costly=costly, **spellings, **dtypes)
 
     @aten(*((name,) if spelled is None else spelled))
     def apply(*operands: Operand) -> Array:

@@ -30,6 +30,8 @@ class Primitive:
     c: str = ""  # on scalars of any dtype
     vector: str = ""  # on float32 lanes and masks; without it the op runs on scalars
     onnx: str = ""  # the ONNX op that means the same, if there is one
+    takes: str = "numbers"  # or "floats" or "bools"; all operands have one dtype
+    gives: Any = None  # the result's dtype, if not theirs
     costly: bool = False  # too large to repeat for each register of a tile
 
 

@@ -2,13 +2,15 @@
 
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from tickwise.errors import BadInput
+from tickwise.ir.model import Model
 from tickwise.passes import timing
 from tickwise.runtime import explain, ports
+from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.stream import Stream
@@ -20,9 +22,14 @@ class Program:
     With several inputs or outputs, figures in frames refer to the first of each.
     """
 
-    def __init__(self, interface: Interface, sample_rate: float | None) -> None:
-        self._interface, self._sample_rate = interface, sample_rate
+    def __init__(self, interface: Interface, options: Options | None) -> None:
+        self._interface, self._options = interface, options or Options()
+        self._sample_rate = self._options.sample_rate
         self._reference = explain.first_streamed_input(interface)
+
+    @classmethod
+    def _built(cls, model: Model, options: Options, flavour: ports.Flavour) -> Self:
+        return cls(build(model, options, flavour), options)
 
     def __call__(self, *inputs: Any) -> Any:
         """The whole sequence at once. Takes every input, in the model's order."""

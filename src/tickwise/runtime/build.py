@@ -1,0 +1,58 @@
+"""From a model, imported or loaded, to the code that streams it."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tickwise.backends.c.engine import NativeEngine
+from tickwise.backends.engine import Engine
+from tickwise.errors import BadInput
+from tickwise.ir.model import Model
+from tickwise.passes.streamify import streamify
+from tickwise.passes.timing import schedule
+from tickwise.runtime.interface import Interface
+from tickwise.runtime.ports import Flavour
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `tw.compile` that do not change the model."""
+
+    chunk: int | None = None
+    backend: str = "native"
+    device: Any = "cpu"
+    sample_rate: float | None = None
+
+    @classmethod
+    def checked(cls, chunk: Any, backend: Any, device: Any, sample_rate: Any) -> Self:
+        if backend not in ("native", "torch"):
+            raise BadInput(f"backend: expected 'native' or 'torch', got {backend!r}")
+        if backend == "native" and str(device).partition(":")[0] != "cpu":
+            raise BadInput(
+                f"the native back end runs on the CPU; for {device!r}, pass backend='torch'"
+            )
+        if sample_rate is not None and not (
+            isinstance(sample_rate, numbers.Real) and 0 < float(sample_rate) < math.inf
+        ):
+            raise BadInput(f"sample_rate: expected a positive number, got {sample_rate!r}")
+        return cls(frame_count("chunk", chunk), backend, device, sample_rate)
+
+
+def frame_count(name: str, value: Any) -> int | None:
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
+        raise BadInput(f"{name}: expected a positive number of frames, got {value!r}")
+    return None if value is None else int(value)
+
+
+def build(model: Model, options: Options, flavour: Flavour) -> Interface:
+    program = streamify(model.graph, schedule(model.graph))
+    engine: Engine
+    if options.backend == "torch":
+        from tickwise.backends.torch.engine import TorchEngine
+
+        engine = TorchEngine(program, options.device)
+    else:
+        units = None if options.chunk is None else -(-options.chunk // program.input_rates[0])
+        engine = NativeEngine(program, units, model.limit.total if model.limit else None)
+    return Interface(model, program, engine, flavour)
