@@ -1,23 +1,49 @@
 """The `tickwise` command."""
 
-import os
+import contextlib
+import functools
+import signal
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import typer
 
 from tickwise import __version__
-from tickwise.cli import bench, demo, inspect, run
+from tickwise.cli import bench, demo, inspect, messages, run
 from tickwise.errors import Error
-from tickwise.runtime.explain import printable
+
+
+class _Stopped(BaseException):
+    """A signal. It unwinds the stack, so that no half-written file is left."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _stopping_at_a_closed_pipe(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer would exit with 1, as if the command had failed."""
+
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        try:
+            command(**options)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            raise _Stopped(signal.SIGPIPE) from None
+
+    return guarded
+
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _command in (demo.demo, run.run, inspect.explain, inspect.check, bench.bench):
-    app.command()(_command)
+    app.command()(_stopping_at_a_closed_pipe(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -28,11 +54,33 @@ def _root(version: bool = typer.Option(False, "--version", help="Print the versi
         raise typer.Exit
 
 
-def main() -> None:
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Then the process dies of the signal, which is how a shell knows to end its own loop."""
+
+    def stop(number: int, _: object) -> None:
+        raise _Stopped(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {n: signal.signal(n, stop) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
-        app(prog_name="tickwise")
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except (Error, OSError) as error:
-        sys.exit(f"tickwise: {printable(str(error))}")
+        yield
+    except _Stopped as stopped:
+        signal.signal(stopped.number, signal.SIG_DFL)
+        signal.raise_signal(stopped.number)
+        sys.exit(128 + stopped.number)  # process 1 of a container outlives the signal
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def main() -> None:
+    with _unwinding_on_signals():
+        try:
+            app(prog_name="tickwise")
+        except (Error, OSError) as error:
+            messages.complain(messages.describe(error))
+            sys.exit(1)
+        except MemoryError:
+            messages.complain("out of memory")
+            sys.exit(1)

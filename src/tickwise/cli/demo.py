@@ -1,5 +1,6 @@
 """`tickwise demo`: Silero VAD, written offline and streamed."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,10 @@ from rich.console import Console
 from rich.text import Text
 
 import tickwise as tw
-from tickwise.cli import files
+from tickwise.cli import inputs
+from tickwise.cli.formats.signal import Signal
+from tickwise.ir import FLOAT
+from tickwise.ir.model import Port
 from tickwise.runtime.explain import printable, table
 
 _CLIP = Path(__file__).with_name("speech.flac")  # synthesised with espeak-ng
@@ -21,16 +25,16 @@ _PAUSE_FRAMES = 5  # a shorter gap stays within its segment
 
 def _read(path: Path, rate: int, hop: int) -> np.ndarray:
     """Mono at `rate`, as [1, samples], padded to whole hops."""
-    import soxr
-
-    audio = files.open_audio(path)
-    blocks = [block.mean(axis=1) for block in audio.blocks(1 << 20)]
-    if not blocks:
-        raise tw.BadInput(f"{path} holds no audio")
-    samples = np.concatenate(blocks)
-    if audio.sample_rate != rate:
-        samples = soxr.resample(samples, audio.sample_rate, rate)
-    return np.pad(samples, (0, -len(samples) % hop if len(samples) else hop))[None]
+    reading = inputs.Reading(mono=True, resample=True)
+    with contextlib.ExitStack() as stack, inputs.naming(str(path)):
+        content = inputs.open_input(str(path), reading, stack).content
+        if not isinstance(content, Signal) or content.rate is None:
+            raise tw.BadInput("expected WAV, FLAC or Ogg audio")
+        signal = inputs.fitted(content, reading, Port("audio", (), FLOAT, 0), rate)
+        samples = np.concatenate([np.zeros((0, 1), FLOAT), *signal.blocks(1 << 20)])[:, 0]
+        if not len(samples):
+            raise tw.BadInput("it holds no audio")
+    return np.pad(samples, (0, -len(samples) % hop))[None]
 
 
 def segments(probabilities: np.ndarray) -> list[tuple[int, int]]:

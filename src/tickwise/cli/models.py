@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import math
 import operator
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,13 @@ from tickwise.api import compile
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 from tickwise.runtime.program import Program
+
+
+def positive(rate: float | None) -> float | None:
+    if rate is not None and not 0 < rate < math.inf:
+        raise typer.BadParameter(f"expected a positive number, got {rate:g}")
+    return rate
+
 
 Model = Annotated[
     str,
@@ -36,7 +44,10 @@ Backend = Annotated[str, typer.Option(help="native or torch.")]
 MaxLength = Annotated[
     int | None, typer.Option(min=1, help="The most input frames, for state that would grow.")
 ]
-SampleRate = Annotated[float | None, typer.Option(help="Input frames per second.")]
+SampleRate = Annotated[
+    float | None,
+    typer.Option(callback=positive, help="The input frames per second that the model takes."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

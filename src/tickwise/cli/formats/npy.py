@@ -1,0 +1,119 @@
+"""NumPy files, along any axis. A memory map would keep every page that it has touched."""
+
+import contextlib
+import itertools
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from tickwise.cli.formats.signal import Product, Signal, Write, numbered, size_of
+from tickwise.errors import BadInput
+from tickwise.ir.model import Port
+from tickwise.runtime.ports import describe
+
+MAGIC = b"\x93NUM"
+_SLAB_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Array:
+    """A file's array, which becomes a signal once a model says which axis is time."""
+
+    file: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran_order: bool
+
+    def take(self, axis: int, start: int, stop: int) -> np.ndarray:
+        shape = self.shape
+        if self.fortran_order:
+            shape, axis = shape[::-1], len(shape) - 1 - axis
+        row_bytes = math.prod(shape[axis + 1 :]) * self.dtype.itemsize
+        part = np.empty((*shape[:axis], stop - start, *shape[axis + 1 :]), self.dtype)
+        for index, run in enumerate(part.reshape(math.prod(shape[:axis]), -1).view(np.uint8)):
+            position = self.offset + (index * shape[axis] + start) * row_bytes
+            if os.preadv(self.file.fileno(), [run.data], position) < len(run):
+                raise BadInput("it was cut off while it was being read")
+        part = part.astype(self.dtype.newbyteorder("="), copy=False)
+        return part.T if self.fortran_order else part
+
+    def signal(self, port: Port, any_channels: bool) -> Signal:
+        """The array is laid out like `port`, with or without its leading axes of size 1."""
+        missing = len(port.frame) + 1 - len(self.shape)
+        axis = (port.time_axis or 0) - missing
+        frame = self.shape[:axis] + self.shape[axis + 1 :]
+        if min(axis, missing) < 0 or not (any_channels or (1,) * missing + frame == port.frame):
+            raise BadInput(
+                f"expected shape {describe(port.shape('n'))}, got {describe(self.shape)}"
+            )
+        frames, channels = self.shape[axis], math.prod(frame)
+
+        def blocks(size: int) -> Iterator[np.ndarray]:
+            for start in range(0, frames, size):
+                part = self.take(axis, start, min(frames, start + size))
+                yield np.moveaxis(part, axis, 0).reshape(-1, channels)
+
+        return Signal("npy", numbered(channels), blocks, frames=frames)
+
+
+def read(file: IO[bytes]) -> Array:
+    """`file` can seek."""
+    file.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
+    except Exception as cause:  # NumPy evaluates the header, and lets Python's own errors through
+        raise BadInput("its .npy header is cut off or damaged") from cause
+    if dtype.kind not in "fiub":
+        raise BadInput(f"expected an array of real numbers, got {dtype}")
+    if min(shape, default=0) <= 0:
+        raise BadInput(f"it holds no frames: its shape is {describe(shape)}")
+    expected, present = math.prod(shape) * dtype.itemsize, (size_of(file) or 0) - file.tell()
+    if present != expected:
+        fault = "is cut off" if present < expected else "holds more than one array, or is damaged"
+        raise BadInput(
+            f"it {fault}: expected {expected:,} bytes for shape {describe(shape)}, got {present:,}"
+        )
+    return Array(file, file.tell(), shape, dtype, fortran_order)
+
+
+@contextlib.contextmanager
+def writing(file: IO[bytes], product: Product) -> Iterator[Write]:
+    """Slabs of frames wait in a scratch file, since the length decides where each value goes."""
+    port, pending, edges = product.port, bytearray(), [0]
+    runs = math.prod(port.frame[: port.time_axis])
+    row_bytes = product.channels // runs * port.dtype.itemsize
+    # Beside the output if it can be, since the temporary folder may lie in memory.
+    beside = isinstance(file.name, str) and size_of(file) is not None
+    with tempfile.TemporaryFile(dir=os.path.dirname(file.name) if beside else None) as scratch:
+
+        def spill() -> None:
+            slab = np.frombuffer(bytes(pending), np.uint8).reshape(-1, runs, row_bytes)
+            edges.append(edges[-1] + scratch.write(slab.swapaxes(0, 1).tobytes()))
+            pending.clear()
+
+        def write(block: np.ndarray) -> None:
+            pending.extend(block.astype(port.dtype, copy=False).tobytes())
+            if len(pending) >= _SLAB_BYTES:
+                spill()
+
+        yield write
+        spill()
+        scratch.flush()
+        shape = port.shape(edges[-1] // (runs * row_bytes))
+        header = {"descr": port.dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for run in range(runs):
+            for start, stop in itertools.pairwise(edges):
+                nbytes = (stop - start) // runs
+                file.write(os.pread(scratch.fileno(), nbytes, start + run * nbytes))
