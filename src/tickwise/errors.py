@@ -16,7 +16,7 @@ class Unsupported(Error):
     """The model could stream, but uses an op or an option that tickwise lacks."""
 
 
-class CaptureError(Error):
+class CaptureError(Error, RuntimeError):
     """The model could not be traced for every input length."""
 
 
