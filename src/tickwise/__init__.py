@@ -6,6 +6,7 @@ The names below and `tickwise.continual` are the public interface. Other submodu
 from tickwise.api import compile
 from tickwise.checking import check
 from tickwise.errors import BadInput, CaptureError, Error, NotStreamable, Unsupported
+from tickwise.runtime.loading import load
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
@@ -23,4 +24,5 @@ __all__ = [
     "Unsupported",
     "check",
     "compile",
+    "load",
 ]

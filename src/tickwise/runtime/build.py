@@ -9,6 +9,7 @@ from tickwise.backends.c.engine import NativeEngine
 from tickwise.backends.engine import Engine
 from tickwise.errors import BadInput
 from tickwise.ir.model import Model
+from tickwise.passes import limits
 from tickwise.passes.streamify import streamify
 from tickwise.passes.timing import schedule
 from tickwise.runtime.interface import Interface
@@ -36,6 +37,8 @@ class Options:
             isinstance(sample_rate, numbers.Real) and 0 < float(sample_rate) < math.inf
         ):
             raise BadInput(f"sample_rate: expected a positive number, got {sample_rate!r}")
+        if sample_rate is not None and type(sample_rate) is not int:
+            sample_rate = float(sample_rate)
         return cls(frame_count("chunk", chunk), backend, device, sample_rate)
 
 
@@ -46,7 +49,9 @@ def frame_count(name: str, value: Any) -> int | None:
 
 
 def build(model: Model, options: Options, flavour: Flavour) -> Interface:
+    limits.check_graph(model.graph)
     program = streamify(model.graph, schedule(model.graph))
+    limits.check_step(program)
     engine: Engine
     if options.backend == "torch":
         from tickwise.backends.torch.engine import TorchEngine
@@ -54,5 +59,6 @@ def build(model: Model, options: Options, flavour: Flavour) -> Interface:
         engine = TorchEngine(program, options.device)
     else:
         units = None if options.chunk is None else -(-options.chunk // program.input_rates[0])
-        engine = NativeEngine(program, units, model.limit.total if model.limit else None)
+        limit = None if model.limit is None else min(model.limit.total, program.no_end)
+        engine = NativeEngine(program, units, limit)
     return Interface(model, program, engine, flavour)

@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import os
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Self
@@ -9,7 +10,7 @@ import numpy as np
 from tickwise.errors import BadInput
 from tickwise.ir.model import Model
 from tickwise.passes import timing
-from tickwise.runtime import explain, ports
+from tickwise.runtime import atomic, explain, ports, saved
 from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
@@ -17,7 +18,7 @@ from tickwise.runtime.stream import Stream
 
 
 class Program:
-    """Made by `tw.compile`. It never changes, and any number of streams and threads share it.
+    """Made by `tw.compile` or `tw.load`. It never changes, so streams and threads share it.
 
     With several inputs or outputs, figures in frames refer to the first of each.
     """
@@ -64,6 +65,20 @@ class Program:
         if not isinstance(threads, int) or threads < 1:
             raise BadInput(f"threads: expected a positive int, got {threads!r}")
         return Pool(self._interface, threads)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph and the weights to one `.tick` file, for `tw.load` on any machine."""
+        atomic.write(path, saved.write(self._interface.model, self._options))
+
+    def __reduce__(self) -> Any:
+        data = saved.write(self._interface.model, self._options)
+        return _unpickled, (data, self._options, self._interface.flavour)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _memo: Any) -> Self:
+        return self
 
     @property
     def lookahead(self) -> int:
@@ -123,3 +138,7 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<tickwise.Program: {self._summary()}>"
+
+
+def _unpickled(data: bytes, options: Options, flavour: ports.Flavour) -> Program:
+    return Program._built(saved.read(data)[0], options, flavour)

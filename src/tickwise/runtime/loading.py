@@ -1,0 +1,50 @@
+"""`load`: a program from a file."""
+
+import os
+from typing import Any, Literal
+
+from tickwise.errors import BadInput, Error, Unsupported
+from tickwise.runtime import container, saved
+from tickwise.runtime.build import Options
+from tickwise.runtime.program import Program
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    chunk: int | None = None,
+    backend: Literal["native", "torch"] = "native",
+    device: Any = "cpu",
+) -> Program:
+    """Read a file from `Program.save`, verify it, and compile it for this CPU. It needs no torch.
+
+    The options are those of `compile`; `chunk` defaults to the one that was saved.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise BadInput(f"expected the path of a .tick file, got {type(path).__name__}")
+    Options.checked(chunk, backend, device, None)
+    refusal = f"cannot load {os.fspath(path)!r}"
+    try:
+        model, stored = saved.read(_contents(path))
+    except OSError as cause:
+        raise BadInput(f"{refusal}: {cause.strerror or cause}") from cause
+    except (BadInput, Unsupported) as cause:
+        raise BadInput(f"{refusal}: {cause}") from None
+    options = Options.checked(
+        stored.chunk if chunk is None else chunk, backend, device, stored.sample_rate
+    )
+    try:
+        return Program._built(model, options, None)
+    except Unsupported as cause:
+        raise BadInput(f"{refusal}: {cause}") from None
+    except (Error, OSError, ImportError, MemoryError):
+        raise
+    except Exception as cause:  # a well-formed graph of a kind that no importer makes
+        raise BadInput(f"{refusal}: its graph cannot be streamed ({cause!r:.120})") from cause
+
+
+def _contents(path: str | os.PathLike[str]) -> bytes:
+    with open(path, "rb") as file:
+        start = file.read(64)
+        # A foreign file may be huge, or have no end.
+        return start + file.read() if container.is_sealed(start) else start
