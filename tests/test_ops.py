@@ -283,6 +283,17 @@ CASES = {
     "pad up to a stride": lambda: Apply(
         lambda x: F.avg_pool1d(F.pad(x, (0, math.ceil(x.shape[-1] / 4) * 4 - x.shape[-1])), 4)
     ),
+    "gather": lambda: Apply(lambda x: x.gather(1, (x[:, :4].abs() * 9).long() % 6)),
+    "gather the best": lambda: Apply(
+        lambda x: x.unflatten(1, (2, 3)).gather(2, x.unflatten(1, (2, 3)).argmin(2, True))[:, :, 0]
+    ),
+    "triangles": lambda: Apply(
+        lambda x: (x.mT.unflatten(2, (2, 3)).tril() + x.mT[..., None, :3].triu(1)).flatten(2).mT
+    ),
+    "distances": lambda: Apply(
+        lambda x, book: torch.cdist(x.mT, book).mT[:, :3] + torch.cdist(x.mT, book[:, :3], 1).mT,
+        parameter(1, 30, 6),
+    ),
     "learned prefix": lambda: Apply(
         lambda x, start: torch.cat([start, x], -1).cumsum(-1), parameter(1, 6, 2)
     ),

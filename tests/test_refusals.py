@@ -17,12 +17,6 @@ def attend(x, mask=None, **options):
     return F.scaled_dot_product_attention(x.mT, x.mT, x.mT, mask, **options)
 
 
-def restarting(at):
-    """A window that only differs from a sliding one after 2,304 frames."""
-    age, block = at[:, None] - at, at // 48 // 48
-    return (age >= 0) & (age < 8) & (block[:, None] == block)
-
-
 NOT_STREAMABLE = {
     "mean": (lambda x: x - x.mean(-1, keepdim=True), "averages over all time.*cumulative"),
     "std": (lambda x: x / x.std(), "variance over all time"),
@@ -97,11 +91,10 @@ def test_a_blocker_that_no_output_needs_is_ignored():
     [
         (torch.lgamma, "`lgamma`"),
         (lambda x: x.sort(1)[0], "`sort`"),
-        (lambda x: attend(x, restarting(torch.arange(x.shape[-1]))), "one band"),
         (lambda x: F.interpolate(x, scale_factor=41), "irregular"),
         (lambda x: x.half().float(), "float16"),
         (lambda x: attend(x, x[0].T @ x[0] > 0), "every other frame|depends on the data"),
-        (lambda x: attend(x, (t := torch.arange(x.shape[-1])) % 2 == t[:, None] % 2), "one band"),
+        (lambda x: attend(x, (t := torch.arange(x.shape[-1])) % 2 == t[:, None] % 2), "future"),
     ],
 )
 def test_missing_ops_are_named_with_the_users_line(function, message):
@@ -155,7 +148,7 @@ def branch_on_data(x):
         (loop_over_time, "froze it at .*range"),
         (lambda x: x * math.sqrt(int(x.shape[-1])), "froze"),
         (lambda x: x + torch.ones(24), "froze"),
-        (lambda x: x[..., : int(x.shape[-1] // 5) * 5], "froze|another path"),
+        (lambda x: x[..., : len(range(x.shape[-1] // 5)) * 5], "froze|another path"),
         (pad_if_odd, "another path for 25 frames.*% 2"),
         (louder_if_long, "another path for 501 frames.*> 500"),
         (branch_on_data, r"tensor's values at .*abs\(\).max.*torch.where"),

@@ -1,4 +1,4 @@
-"""Attention: over time as one primitive on a window of keys, elsewhere as plain matmuls."""
+"""Attention: as it is written: one call, or scores, masks and a softmax by hand."""
 
 import dataclasses
 import math
@@ -9,59 +9,18 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, Length, Size, Window, length
-from tickwise.ops import linear, primitives, reductions
+from tickwise.ir import FLOAT, Length, Size
+from tickwise.ops import linear, reductions
 from tickwise.ops import pointwise as p
 from tickwise.ops.activations import dropout, in_train_mode
-from tickwise.ops.array import Array, Operand, lift, static, wrap
+from tickwise.ops.array import Array, Operand, lift, static
 from tickwise.ops.broadcast import two_time_axes
-from tickwise.ops.builder import current
-from tickwise.ops.gather import positions
-from tickwise.ops.masks import CAUSAL, PairMask, additive_to_bool, read_band
-from tickwise.ops.shapes import expand, repeat_interleave, transpose
+from tickwise.ops.key_windows import attend_over_time
+from tickwise.ops.masks import CAUSAL, PairMask, hides, hides_no_more
+from tickwise.ops.shapes import repeat_interleave, transpose
 from tickwise.ops.table import aten
-from tickwise.ops.windows import windows
 
 _LEAST_SCALE_AFTER_MASK = 0.01  # a finite fill must still leave no weight
-
-
-def _over_time(query: Array, key: Array, value: Array, masks: tuple[PairMask, ...]) -> Array:
-    """Operands are [..., heads, time, features]; the query is already scaled."""
-    query, key, value = (p.cast(x, FLOAT).isolated(x.rank - 2) for x in (query, key, value))
-    builder, frames = current(), query.frames
-    band = read_band(masks, frames)
-    back = band.back
-    if back is None:
-        if builder.max_total is None:
-            raise not_streamable(
-                "attends to all past frames, so its state grows without bound",
-                "pass `max_length` to `tw.compile`, or use a sliding window",
-            )
-        back = max(length.value_at(frames, builder.max_total) - 1, 0)
-        builder.remembers_all = True
-        builder.bound_total(builder.max_total, f"max_length bounds the state of {builder.source}")
-
-    rank = max(query.rank, key.rank, value.rank, 3)
-    query, key, value = (x.with_rank(rank) for x in (query, key, value))
-    batch = np.broadcast_shapes(*(static(x.shape[:-3]) for x in (query, key, value)))
-    heads = max(static([key.shape[-3], value.shape[-3]]))
-    query_heads = max(static([query.shape[-3], heads]))
-    window = Window(back + band.ahead + 1, start=-back)
-
-    def remembered(x: Array) -> Any:
-        x = expand(x, [*batch, heads, -1, -1]).merge(0, -3)
-        x = wrap(x.in_order(), [[1], [0], [2]])
-        return windows(x, 1, window, x.frames).move(-1, 0).in_order()
-
-    grouped = expand(query, [*batch, query_heads, -1, -1]).split(-3, heads, -1).merge(0, -4)
-    at = positions(frames)
-    first, stop = p.at_least(back - at, 0), lift(window.size)
-    if band.ahead:
-        stop = p.at_most(Array(primitives.frame_count(frames), ((0,),)) - at + back, stop)
-    tensor = primitives.attend(
-        grouped.in_order(), remembered(key), remembered(value), first.tensor, stop.tensor
-    )
-    return wrap(tensor, [[1, 2], [0], [3]]).split(0, *batch, query_heads)
 
 
 @aten("scaled_dot_product_attention")
@@ -69,7 +28,7 @@ def attention(
     query: Operand,
     key: Operand,
     value: Operand,
-    mask: Operand | PairMask | None,
+    mask: Operand | PairMask | tuple[PairMask, ...] | None,
     dropout_rate: float,
     is_causal: bool,
     scale: float | None,
@@ -82,14 +41,14 @@ def attention(
     if k.time_axis == k.rank - 2:
         if q.time_axis != q.rank - 2:
             raise not_streamable("attends to all time", "use one query per frame, with a mask")
-        if mask is not None and not isinstance(mask, PairMask):
+        if mask is not None and not isinstance(mask, PairMask | tuple):
             raise unsupported(
                 "has a mask that depends on the data", "build the mask from positions alone"
             )
-        masks = (CAUSAL,) * is_causal + (() if mask is None else (mask.mapped(additive_to_bool),))
-        y = _over_time(q, k, v, masks)
+        masks = mask if isinstance(mask, tuple) else () if mask is None else (mask,)
+        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks)
         return y.squeeze(0) if y.rank > max(q.rank, k.rank) else y
-    if isinstance(mask, PairMask):
+    if isinstance(mask, PairMask | tuple):
         raise two_time_axes()
     if min(q.rank, k.rank) > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
         many, few = static([q.shape[-3], k.shape[-3]])
@@ -125,7 +84,12 @@ class Scores:
     def scaled(self, factor: float) -> "Scores":
         if self.masks and factor < _LEAST_SCALE_AFTER_MASK:
             raise unsupported("scales its scores after masking them", "scale them first")
-        return dataclasses.replace(self, query=self.query * factor)
+
+        def rescaled(mask: np.ndarray) -> np.ndarray:
+            return mask if mask.dtype == bool else np.where(hides(mask), -np.inf, mask) * factor
+
+        masks = tuple(mask.mapped(rescaled) for mask in self.masks)
+        return dataclasses.replace(self, query=self.query * factor, masks=masks)
 
     def reshaped(self, shape: Sequence[Size]) -> "Scores":
         """Only the batch and head axes can change."""
@@ -134,7 +98,16 @@ class Scores:
         ):
             raise two_time_axes()
         query, key = (x.reshape([*shape[:-2], *x.shape[-2:]]) for x in (self.query, self.key))
-        return dataclasses.replace(self, query=query, key=key)
+
+        def regrouped(mask: np.ndarray) -> np.ndarray:
+            pair = mask.shape[-2:]
+            if mask.size == math.prod(pair):
+                return mask.reshape(pair)
+            heads = static(self.query.shape[:-2])
+            return np.broadcast_to(mask, (*heads, *pair)).reshape(*static(shape[:-2]), *pair)
+
+        masks = tuple(mask.mapped(regrouped) for mask in self.masks)
+        return dataclasses.replace(self, query=query, key=key, masks=masks)
 
     def masked(self, mask: Any) -> "Scores":
         if self.normalised or not isinstance(mask, PairMask):
@@ -149,7 +122,7 @@ class Scores:
 def matmul(a: Any, b: Any) -> Array | Scores:
     b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
     if isinstance(a, Scores) and a.normalised and b_time == -2:
-        return attention(a.query, a.key, b, _all_of(a.masks), 0, False, 1.0)
+        return attention(a.query, a.key, b, a.masks, 0, False, 1.0)
     if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
         raise two_time_axes()
     if isinstance(a, Array) and a.time_axis == a.rank - 2 and b_time == -1 and b.rank > 1:
@@ -160,15 +133,6 @@ def matmul(a: Any, b: Any) -> Array | Scores:
 aten("einsum")(lambda equation, operands, path: linear.einsum(equation, operands, path, matmul))
 
 
-def _all_of(masks: tuple[PairMask, ...]) -> PairMask | None:
-    if not masks:
-        return None
-    return PairMask(
-        lambda total: np.logical_and.reduce(np.broadcast_arrays(*(m.at(total) for m in masks))),
-        max(mask.largest_number for mask in masks),
-    )
-
-
 def _number(value: Any) -> float:
     if isinstance(value, int | float) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
@@ -176,15 +140,16 @@ def _number(value: Any) -> float:
 
 
 def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores:
-    if scores.normalised and _number(fill) == 0 and isinstance(mask, PairMask):
-        # Zeroing weights that the softmax already left at zero changes nothing.
-        both, frames = (*scores.masks, mask.mapped(lambda m: m == visible)), scores.query.frames
-        if read_band(both, frames) == read_band(scores.masks, frames):
-            return scores
-    if additive_to_bool(np.array(_number(fill))):
-        raise two_time_axes()
     is_mask = isinstance(mask, PairMask)
-    return scores.masked(mask.mapped(lambda m: m == visible) if is_mask else mask)
+    if is_mask:
+        mask = mask.mapped(lambda m: m == visible)
+    # Zeroing weights that the softmax already left at zero changes nothing.
+    zeroes_weights = is_mask and scores.normalised and _number(fill) == 0
+    if zeroes_weights and hides_no_more(scores.masks, mask, scores.query.frames):
+        return scores
+    if not hides(_number(fill)):
+        raise two_time_axes()
+    return scores.masked(mask)
 
 
 def on_scores(op: str, *arguments: Any) -> Any:
@@ -195,7 +160,11 @@ def on_scores(op: str, *arguments: Any) -> Any:
         case ("div", (Scores() as s, divisor)) if not s.normalised:
             return s.scaled(1 / _number(divisor))
         case ("add", (Scores() as s, mask, 1) | (mask, Scores() as s, 1)):
-            return s.masked(mask.mapped(additive_to_bool) if isinstance(mask, PairMask) else mask)
+            return s.masked(
+                mask.mapped(lambda m: m.astype(FLOAT, copy=False))
+                if isinstance(mask, PairMask)
+                else mask
+            )
         case ("baddbmm", (PairMask() as mask, a, b, 1, 1)):
             return on_scores("add", matmul(a, b), mask, 1)
         case ("masked_fill", (Scores() as s, mask, fill)) | ("where", (mask, fill, Scores() as s)):

@@ -1,5 +1,6 @@
 """Table look-ups: embeddings, positions and indexing by tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import INDEX, Length, Size, Tensor, constant
 from tickwise.ops import primitives
-from tickwise.ops.array import Array, Operand, lift, static, wrap
+from tickwise.ops.array import Array, Operand, from_order, lift, static, wrap
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import current
-from tickwise.ops.pointwise import CAST, cast, where
+from tickwise.ops.pointwise import CAST, cast, logical_and, where
 from tickwise.ops.table import Role, aten, role_of
 
 
@@ -94,6 +95,35 @@ def index(x: Operand, indices: Sequence[Operand | None]) -> Array:
             "indexes with a mask or with several tensors", "use `where`, or one index at a time"
         )
     return take(lift(x), *given[0], from_end=True)
+
+
+@aten("gather")
+def gather(source: Operand, dim: int, picks: Operand, *_: Any) -> Array:
+    """Entry by entry, from each frame as one flat table."""
+    x, index = lift(source), cast(picks, INDEX)
+    entries, time_axis = x.static_size(dim, "picks frames from"), x.time_axis
+    if time_axis is not None and index.time_axis != time_axis:
+        raise not_streamable("picks from a part of the sequence", "give the index every frame")
+    sizes = static([1 if axis == time_axis else n for axis, n in enumerate(x.shape)])
+    starts = np.arange(math.prod(sizes)).reshape(sizes)
+    for axis, count in enumerate(index.shape):
+        if isinstance(count, Length) and sizes[axis] > 1 and axis != x.axis(dim):
+            raise unsupported("gathers from a table by position", "slice it to the length first")
+        kept = 1 if axis == x.axis(dim) or isinstance(count, Length) else count
+        starts = starts.take(np.arange(kept), axis)
+    _note_range(index.tensor, range(entries))
+    flat = index * math.prod(sizes[x.axis(dim) + 1 :]) + starts
+    flat = where(logical_and(index >= 0, index < entries), flat, -1)
+    table = primitives.reshape(x.in_order(), [math.prod(sizes)])
+    return from_order(primitives.take(table, flat.in_order()), flat.time_axis)
+
+
+def _triangle(x: Array, kept: np.ndarray) -> Array:
+    return where(kept, x, np.zeros((), x.dtype))
+
+
+aten("tril")(lambda x, k: _triangle(x, np.tri(*static(x.shape[-2:]), k, bool)))
+aten("triu")(lambda x, k: _triangle(x, ~np.tri(*static(x.shape[-2:]), k - 1, bool)))
 
 
 @aten("one_hot")

@@ -9,9 +9,11 @@ from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import FLOAT, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, known_value, lift, wrap
-from tickwise.ops.pointwise import add, mul
-from tickwise.ops.reductions import reduce
+from tickwise.ops.pointwise import add, at_least, mul, sqrt
+from tickwise.ops.reductions import norm, reduce
 from tickwise.ops.table import aten
+
+_FEW_POINTS = 25  # beyond these, PyTorch too takes distances by a product, which rounds more
 
 
 def contract(
@@ -164,3 +166,13 @@ def einsum(
 @aten("outer")
 def outer(a: Operand, b: Operand) -> Array:
     return mul(lift(a).unsqueeze(1), b)
+
+
+@aten("cdist")
+def cdist(left: Operand, right: Operand, order: float, *_: Any) -> Array:
+    a, b = lift(left), lift(right)
+    if order != 2 or not _is_constant(b) or b.static_size(-2, "compares") <= _FEW_POINTS:
+        return norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+    points = known_value(b, "a codebook")
+    squares = reduce("sum", [a, a], [a.rank - 1]) + (points * points).sum(-1)[..., None, :]
+    return sqrt(at_least(matmul(a, -2 * points.swapaxes(-1, -2)) + squares, 0))

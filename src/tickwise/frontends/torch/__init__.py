@@ -1,13 +1,14 @@
 """Imports a PyTorch module or an exported program."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tickwise.errors import Error
-from tickwise.frontends.torch.capture import capture
+from tickwise.errors import CaptureError, Error
+from tickwise.frontends.torch.capture import LENGTH_FIX, capture
 from tickwise.frontends.torch.example import Example
 from tickwise.frontends.torch.guards import Prober
 from tickwise.frontends.torch.lower import lower
@@ -18,6 +19,18 @@ def import_model(
     model: Any, example: Any, time_dim: int | Sequence[int | None], max_length: int | None
 ) -> Model:
     inputs = Example.of(model, example, time_dim)
+    try:
+        return _import(model, inputs, max_length)
+    except CaptureError as error:
+        if LENGTH_FIX not in str(error):
+            raise
+        # A branch such as `if padding > 0` may hold for every length, once it is taken.
+        with contextlib.suppress(CaptureError):
+            return _import(model, inputs.resized(inputs.total + 1), max_length)
+        raise
+
+
+def _import(model: Any, inputs: Example, max_length: int | None) -> Model:
     with torch.no_grad():
         captured = capture(model, inputs)
         try:

@@ -9,8 +9,8 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from torch.export.graph_signature import InputKind
 
 from tickwise.errors import BadInput, CaptureError
 from tickwise.frontends.torch.example import Example
+from tickwise.frontends.torch.pinning import PINNING_CALL, symbolic_builtins
 from tickwise.frontends.torch.scalars import following_scalars
 from tickwise.frontends.torch.substitutes import Substitutes
 from tickwise.frontends.torch.symbols import on_arrays
@@ -31,7 +32,7 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), 
 _LONGER_EXAMPLES = (4, 32)
 LENGTH_FIX = (
     "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
-    "avoid `if`, `int()`, `len()`, `range()` and fixed sizes on it"
+    "avoid `if`, `range()` and fixed sizes on it"
 )
 
 
@@ -41,6 +42,7 @@ class Guard:
 
     condition: Any
     line: str
+    filename: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Capture:
     original: Callable[..., Any]
     example: Example
     name: str
+    callers: Mapping[Any, Sequence[traceback.FrameSummary]] = field(default_factory=dict)
 
     @cached_property
     def user_inputs(self) -> list[torch.fx.Node]:
@@ -89,7 +92,10 @@ class Capture:
     @cached_property
     def guards(self) -> list[Guard]:
         shapes = self.user_inputs[0].meta["val"].fake_mode.shape_env
-        guards = [Guard(g.expr, _guard_line(g)) for g in (shapes.guards if shapes else ())]
+        guards = [
+            Guard(g.expr, *_users_place(self.callers.get(g.expr) or [g.sloc.framework_loc]))
+            for g in (shapes.guards if shapes else ())
+        ]
         for symbol, bounds in self.program.range_constraints.items():
             guards.append(
                 Guard(
@@ -128,11 +134,11 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
 
-def _guard_line(guard: Any) -> str:
-    frame = getattr(guard.sloc, "framework_loc", None)
-    if isinstance(frame, traceback.FrameSummary) and _is_users(frame.filename):
-        return _describe(frame.filename, frame.lineno, frame.line)
-    return ""
+def _users_place(stack: Sequence[Any]) -> tuple[str, str]:
+    for frame in reversed(stack):
+        if isinstance(frame, traceback.FrameSummary) and _is_users(frame.filename):
+            return _describe(frame.filename, frame.lineno, frame.line), frame.filename
+    return "", ""
 
 
 def _describe(filename: str, line: object, code: str | None) -> str:
@@ -222,7 +228,7 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
     )
 
 
-def _trace(model: torch.nn.Module, example: Example) -> Capture:
+def _trace_once(model: torch.nn.Module, example: Example, files: set[str]) -> Capture:
     shapes: Any = torch.export.ShapesCollection()
     inputs = tuple(x.clone() for x in example.tensors)
     for x, axis in zip(inputs, example.time_axes, strict=True):
@@ -230,14 +236,31 @@ def _trace(model: torch.nn.Module, example: Example) -> Capture:
             shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
     try:
         with rehearsal(model):
-            with Substitutes(), following_scalars(model):
+            with (
+                Substitutes(),
+                following_scalars(model) as callers,
+                symbolic_builtins(model, files),
+            ):
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
-            traced = Capture(program, model, example, type(model).__name__)
+            traced = Capture(program, model, example, type(model).__name__, callers)
             functional = Capture(_functional(program), model, example, traced.name)
     except Exception as cause:  # user code can raise anything
         raise _failure(model, cause) from cause
     vars(functional)["guards"] = traced.guards
     return functional
+
+
+def _trace(model: torch.nn.Module, example: Example) -> Capture:
+    """Tries again, for as long as a builtin in yet another file pins the length."""
+    files: set[str] = set()
+    traced = _trace_once(model, example, files)
+    while more := {g.filename for g in traced.guards if PINNING_CALL.search(g.line)} - files:
+        files |= more
+        try:
+            traced = _trace_once(model, example, files)
+        except CaptureError:
+            break
+    return traced
 
 
 def _from_module(model: torch.nn.Module, example: Example) -> Capture:

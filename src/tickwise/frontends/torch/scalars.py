@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -82,8 +83,11 @@ _MAKE_FROM_SIZES = ("zeros", "ones", "empty", "arange")
 
 
 @contextlib.contextmanager
-def following_scalars(model: torch.nn.Module) -> Iterator[None]:
-    """The mode starts within the tracer's own, which would turn such sizes into unknowns first."""
+def following_scalars(model: torch.nn.Module) -> Iterator[dict[Any, traceback.StackSummary]]:
+    """Yields the calls behind the guards that it adds, which the tracer would blame on this file.
+
+    The mode starts within the tracer's own, which would turn such sizes into unknowns first.
+    """
     mode = _KnownScalars()
     stored = [
         (module, name, value.item())
@@ -102,7 +106,7 @@ def following_scalars(model: torch.nn.Module) -> Iterator[None]:
             model.register_forward_pre_hook(enter),
             model.register_forward_hook(lambda *_: call.close(), always_call=True),
         ):
-            yield
+            yield mode.callers
 
 
 class _KnownScalars(TorchFunctionMode):
@@ -111,6 +115,15 @@ class _KnownScalars(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.known: dict[int, tuple[Tensor, int, Any]] = {}
+        self.callers: dict[Any, traceback.StackSummary] = {}
+
+    def pinned(self, kind: type, value: Any) -> Any:
+        if not isinstance(value, torch.SymInt | torch.SymBool):
+            return kind(value)
+        guards = value.node.shape_env.guards
+        before, plain = len(guards), kind(value)
+        self.callers.update({guard.expr: traceback.extract_stack() for guard in guards[before:]})
+        return plain
 
     def note(self, x: Tensor, number: Any) -> None:
         self.known[id(x)] = x, x._version if not x.is_inference() else 0, number
@@ -146,6 +159,8 @@ class _KnownScalars(TorchFunctionMode):
             data = args[: int(name in _TAKE_SIZES)]
             sizes: Any = map_aggregate((tuple(args[len(data) :]), options), self.as_size)
             return func(*data, *sizes[0], **sizes[1])
+        if func is torch.as_tensor and args and isinstance(args[0], torch.SymInt):
+            func = torch.tensor  # which the tracer can keep symbolic
         number = self.evaluate(name, args, options)
         result = func(*args, **options)
         if number is not None and isinstance(result, Tensor) and _is_scalar(result):
@@ -160,11 +175,11 @@ class _KnownScalars(TorchFunctionMode):
         if number is None or (name == "tolist" and x.ndim):
             return None
         if not isinstance(number, _Ratio):
-            return bool(number) if name in ("item", "__bool__") else None
+            return self.pinned(bool, number) if name in ("item", "__bool__") else None
         if name == "__bool__":
-            return bool(number.top != 0)
+            return self.pinned(bool, number.top != 0)
         if name in ("__int__", "__index__"):
-            return int(number.trunc().top)
+            return self.pinned(int, number.trunc().top)
         return number.top / number.bottom if x.is_floating_point() else number.top
 
     def evaluate(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
