@@ -1,28 +1,17 @@
 """`tickwise.dtensor` on several processes. Each test is one job that runs many checks."""
 
 import time
+from datetime import timedelta
 
 import dtensor_programs as programs
 import pytest
 import torch
 import torch.distributed as dist
-from clients import run_clients
+from clients import assert_all_raise, everyones, run_clients
 from dtensor_cases import CASES, Runner, allows, assert_same, whole
 
 from tickwise import dtensor
 from tickwise.dtensor import UNSHARDED, Layout
-
-
-def everyones(value):
-    values = [None] * dtensor.num_clients()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def assert_all_raise(kind, message, call, *args):
-    with pytest.raises(kind, match=message) as caught:
-        call(*args)
-    assert len(set(everyones((caught.type, str(caught.value))))) == 1
 
 
 def recorded_cases():
@@ -91,11 +80,13 @@ def laid_out(value, dims, *layouts):
 
 
 def four_clients(folder):
+    dist.init_process_group("gloo", timeout=timedelta(minutes=2))  # a group of the user's own
     assert recorded_cases() == 72
     programs.check_all(4)
     random_values_agree()
     mesh, tensors = laid_out(VALUE, {"x": 2, "y": 2}, ["y", "x"], ["x", UNSHARDED], [UNSHARDED] * 2)
     dtensor.name_based_save(mesh, folder, tensors)
+    dist.destroy_process_group()
 
 
 def assert_restores(folder, dims):
@@ -103,6 +94,22 @@ def assert_restores(folder, dims):
     for name, tensor in dtensor.name_based_restore(mesh, folder, like).items():
         dtensor.check_layout(tensor, dtensor.fetch_layout(like[name]))
         assert_same(whole(tensor), VALUE)
+
+
+def assert_gives_up(sign, timeout_in_ms, call):
+    """On a client that is alive, but does not answer."""
+    dtensor.shutdown_accelerator_system()
+    dtensor.initialize_accelerator_system(timeout_in_ms=timeout_in_ms)
+    mesh = dtensor.create_distributed_mesh({"x": 2})
+    dtensor.barrier(mesh, "both", timeout_in_ms)
+    if dtensor.client_id() == 0:
+        try:
+            with pytest.raises(RuntimeError, match="in time"):
+                call(mesh)
+        finally:
+            sign.touch()
+    while not sign.exists():
+        time.sleep(0.01)
 
 
 def two_clients(folder):
@@ -113,14 +120,8 @@ def two_clients(folder):
     reported_faults(folder / "faults")
     for dims in {"x": 2, "y": 3}, {"x": 3, "y": 2}:
         assert_restores(folder / "of four", dims)
-    mesh = dtensor.create_distributed_mesh({"x": 2})
-    dtensor.barrier(mesh, "both", 60_000)
-    if dtensor.client_id() == 0:
-        with pytest.raises(RuntimeError, match="another client died"):
-            dtensor.barrier(mesh, "alone", timeout_in_ms=200)
-        (folder / "gave up").touch()
-    while not (folder / "gave up").exists():
-        time.sleep(0.05)
+    assert_gives_up(folder / "barrier", 120_000, lambda mesh: dtensor.barrier(mesh, "", 200))
+    assert_gives_up(folder / "pack", 3000, lambda mesh: dtensor.pack([1], Layout([], mesh)))
 
 
 def test_four_clients_then_two_then_one(tmp_path):

@@ -15,6 +15,7 @@ from tickwise.dtensor._clients import (
     shutdown_accelerator_system,
 )
 from tickwise.dtensor._devices import local_devices, num_global_devices, num_local_devices
+from tickwise.dtensor._fleet import Fleet
 from tickwise.dtensor._grid import barrier
 from tickwise.dtensor._layout import Layout
 from tickwise.dtensor._mesh import MATCH, UNSHARDED, Mesh
@@ -40,6 +41,7 @@ __all__ = [
     "MATCH",
     "UNSHARDED",
     "DVariable",
+    "Fleet",
     "Layout",
     "Mesh",
     "barrier",

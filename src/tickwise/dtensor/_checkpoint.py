@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import filelock
 import numpy as np
 import safetensors
-import safetensors.torch
+import safetensors.numpy
 import torch
 from torch import Tensor
 
@@ -54,7 +54,7 @@ def name_based_restore(
     for name, tensor in name_tensor_dict.items():
         if isinstance(tensor, DVariable):
             tensor.assign(restored[name])
-    return restored
+    return dict(restored)
 
 
 def _shares(grid: Grid, call: str, tensors: Mapping[str, Tensor]) -> dict[str, Share]:
@@ -94,9 +94,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def save(
-    grid: Grid, path: Folder, tensors: Mapping[str, Tensor], program: str | None = None
-) -> None:
+def save(grid: Grid, path: Folder, tensors: Mapping[str, Tensor], program: Any = None) -> None:
     shares = _shares(grid, "save", tensors)
     blocks = {name: share.block() for name, share in shares.items()}
     with contextlib.ExitStack() as held:
@@ -106,6 +104,7 @@ def save(
             if grid.client == 0:  # another job's save would remove this one's files
                 lock = Path(path) / "tickwise-checkpoint.lock"
                 held.enter_context(filelock.FileLock(lock, SYSTEM.timeout.total_seconds() / 2))
+                held.callback(_tidy, Path(path))
             return secrets.token_hex(8)
 
         token, folder = grid.together("save", begin)[0], Path(path)
@@ -131,16 +130,13 @@ def _write(
     stored, written = {}, {}
     for key, (name, share) in enumerate(shares.items()):
         if not any(at for dim, at in grid.place.items() if dim not in share.specs):
-            stored[str(key)] = data = as_bytes(blocks[name]).to("cpu", copy=True)
+            data = as_bytes(blocks[name]).cpu()
+            stored[str(key)] = data.numpy()
             block = {"client": grid.client, "key": str(key), "sha256": digest(data)}
             written[name] = grid.block_index(share.specs), block
     file = _blocks_file(folder, token, grid.client)
-    try:
-        file.write_bytes(safetensors.torch.save(stored))
-        _sync(file)
-    except OSError:
-        file.unlink(missing_ok=True)
-        raise
+    file.write_bytes(safetensors.numpy.save(stored))
+    _sync(file)
     return written
 
 
@@ -159,9 +155,14 @@ def _commit(grid: Grid, folder: Path, contents: dict[str, Any]) -> None:
     _sync(folder)
     draft.replace(folder / _INDEX)
     _sync(folder)
-    for file in folder.iterdir():
-        if (match := _OWN_FILE.fullmatch(file.name)) and match[1] != token:
-            with contextlib.suppress(OSError):  # the save has succeeded, and the next tries again
+
+
+def _tidy(folder: Path) -> None:
+    """Removes the files of earlier and of failed saves. What it cannot is left to the next."""
+    with contextlib.suppress(OSError, BadInput):
+        current = _read_index(folder)["token"] if (folder / _INDEX).exists() else None
+        for file in folder.iterdir():
+            if (match := _OWN_FILE.fullmatch(file.name)) and match[1] != current:
                 file.unlink()
 
 
@@ -198,8 +199,8 @@ def _read_index(folder: Path) -> dict[str, Any]:
 
 
 def restore(
-    grid: Grid, path: Folder, like: Mapping[str, Tensor], program: str | None = None
-) -> dict[str, Tensor]:
+    grid: Grid, path: Folder, like: Mapping[str, Tensor], program: Any = None
+) -> dict[str, DTensor]:
     shares, blocks = _shares(grid, "restore", like), {}
 
     def read() -> Any:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from tickwise.errors import BadInput
 T = TypeVar("T")
 
 _TIMEOUT_MS = 120_000
+_JOINS = itertools.count()
 
 
 @dataclass
@@ -98,8 +100,8 @@ def join(device_type: str, timeout: timedelta) -> None:
     address = f"tcp://{_jobs()[0]}" if _jobs() else "env://"
     with talking():
         store, rank, size = next(rendezvous(address, client_id(), num_clients(), timeout=timeout))
-        # torchrun keeps its store over restarts, with the dead workers' addresses in it.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        # torchrun's store outlives groups and restarts, and keeps their stale addresses.
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device_type == "GPU" else "gloo",
             store=dist.PrefixStore(f"tickwise/{attempt}", store),  # type: ignore[attr-defined]

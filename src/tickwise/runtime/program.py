@@ -3,7 +3,7 @@
 import os
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    from tickwise.dtensor._fleet import Fleet
 
 
 class Program:
@@ -79,6 +82,15 @@ class Program:
 
     def __deepcopy__(self, _memo: Any) -> Self:
         return self
+
+    def shard(self, mesh: Any, dim: str, streams: int, *fixed: Any) -> "Fleet":
+        """`streams` streams split over a dimension of a `tickwise.dtensor` mesh.
+
+        Each input that has no time axis is given with the streams on axis 0.
+        """
+        from tickwise.dtensor._fleet import Fleet
+
+        return Fleet(self, mesh, dim, streams, *fixed)
 
     @property
     def lookahead(self) -> int:
