@@ -70,6 +70,7 @@ def given(request, tmp_path):
                 "ALAW": 2**-6,
             }.items()
         ],
+        ("FLAC", "PCM_S8", 2**-7),
         ("FLAC", "PCM_16", 2**-15),
         ("FLAC", "PCM_24", 2**-23),
         ("OGG", "VORBIS", 0.1),
@@ -128,6 +129,7 @@ DAMAGED = {
     "RF64 cut": (audio("RF64")[:-4], "cut off"),
     "FLAC cut": (FLAC[:-100], "cut off or damaged"),
     "FLAC with a hole": (patched(FLAC, len(FLAC) // 2, bytes(8)), "cut off or damaged"),
+    "FLAC with a wrong length": (patched(FLAC, 24, b"\1"), "MD5"),
     "Ogg cut in a page": (OGG[:-100], "cut off"),
     "Ogg cut at a page": (OGG[: OGG.rindex(b"OggS")], "last Ogg page"),
     "Ogg with a hole": (patched(OGG, len(OGG) // 2, b"hole"), "damaged"),
@@ -185,9 +187,12 @@ STAMPED = "time,x,y\n" + "".join(f"2024-01-01 10:0{i},{x},{y}\n" for i, (x, y) i
         (EUROPEAN.replace("1234", "1\u202f234"), {}),
         (STAMPED, {"columns": "xy"}),
         (STAMPED, {"columns": ["2-"]}),
+        (STAMPED.replace("y\n", "y\ns,-,1/s\n"), {"columns": "xy"}),
+        (CLEAN.replace("x", "Acc X"), {"columns": ["acc_x", "y"]}),
         ('y,note,x\n-1.25,,0.5\n2,"a,\nb",1234.5\n4.125,ok,-3e-7\n', {"columns": "xy"}),
         ("x,y,z\n0.5,-1.25,\n1234.5,2,1\n-3e-7,4.125,1\n", {"columns": "xy"}),
         ("0,1\n" + CLEAN[4:], {"skip_rows": 1}),
+        (CLEAN.replace("y\n", "y\n-,-\n"), {"skip_rows": 2, "columns": "xy"}),
     ],
 )
 def test_each_way_to_save_a_table_gives_its_values(given, capsys, text, options):
@@ -223,7 +228,13 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
         ("0,5;1\n1.234;5\n", {}, "line 2.*ambiguous"),
         ("0,5;1\n0.5;5\n", {}, "line 2.*does not fit this file's decimal comma"),
         ("0,1\n" + CLEAN[4:], {}, "line 1.*may number the columns"),
-        (CLEAN.replace("0.5", ""), {}, "line 2"),
+        (CLEAN.replace("0.5", ""), {}, r"line 2, column 1 \(x\): '' is a missing value"),
+        (
+            CLEAN.replace("0.5,-1.25", "0.5 g,1 g"),
+            {},
+            "line 2.*'0.5 g' is no number.*--skip-rows 2",
+        ),
+        (CLEAN.replace("2\n", "2\0\n"), {}, "zero byte in line 3"),
         (CLEAN.replace("0.5,-1.25", "N/A,N/A"), {}, "line 2"),
         (CLEAN.replace("0.5,", ""), {}, "line 2"),
         (CLEAN.replace(",2", ","), {}, r"line 3, column 2 \(y\): '' is a missing value"),
@@ -236,6 +247,7 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
         (CLEAN.encode("utf-16")[:-1], {}, "cut off"),
         (STAMPED, {}, "column 1 holds '2024-01-01 10:0.'.*--columns 2,3"),
         (STAMPED + "Total,1235,4.875\n", {"columns": "xy"}, "line 5 starts with 'Total'"),
+        ("t,x\nNaT,0.5\n1,0.5\n2,0.5\n3,0.5\n", {"columns": "x"}, "line 2 starts with 'NaT'"),
         (STAMPED, {"columns": "xz"}, "no column is named 'z'; its header has time, x, y"),
         (STAMPED, {"columns": ["2-4"]}, "from 1 to 3"),
         (CLEAN.replace("y", "x"), {"columns": "x"}, "names columns 1 and 2"),
@@ -249,7 +261,11 @@ def test_a_doubtful_table_is_refused_with_its_place(given, text, options, messag
 
 @pytest.mark.parametrize(
     ("text", "warning"),
-    [(CLEAN[:-2], "line 4 has no line end"), (CLEAN.replace("x", "Time (s)"), "--columns 2-")],
+    [
+        (CLEAN.replace("0.5", "NaN"), "1 of its values"),
+        (CLEAN[:-2], "line 4 has no line end"),
+        (CLEAN.replace("x", "Time (s)"), "--columns 2-"),
+    ],
 )
 def test_a_likely_slip_draws_a_warning(given, capsys, text, warning):
     assert given(text)[0].shape == (3, 2) and warning in capsys.readouterr().err

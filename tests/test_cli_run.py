@@ -132,6 +132,15 @@ def test_several_inputs_share_a_pool_and_one_failure_spares_the_rest(tickwise, m
         assert_equal(samples(f"all/{name[0]}.wav").T[None], expected)
 
 
+def test_tables_with_their_columns_in_another_order_draw_a_warning(tickwise):
+    Path("a.csv").write_text("l,r\n0.5,1\n")
+    Path("b.csv").write_text("r,l\n1,0.5\n")
+    command = "run nets.py:with_example a.csv b.csv -o all"
+    assert "b.csv: its columns are in another order; pass --columns l,r" in tickwise(command).err
+    assert tickwise(f"{command} --columns l,r") == (0, "", "")
+    assert Path("all/a.csv").read_text() == Path("all/b.csv").read_text()
+
+
 def test_several_outputs_go_to_a_folder_at_their_own_rates(tickwise):
     assert tickwise("run nets.py:Two in.wav -o both/ --plot both.png") == (0, "", "")
     for index, expected in enumerate(offline_result("Two", samples())):

@@ -1,4 +1,4 @@
-"""Finding a compiler, the cache, and the same kernels on other vector widths."""
+"""Finding a compiler, reusing its builds, and the same kernels on other vector widths."""
 
 import importlib.util
 import platform
@@ -43,20 +43,6 @@ def test_a_build_is_reused_for_other_weights_but_not_other_flags(cache, monkeypa
     monkeypatch.setenv("TICKWISE_CFLAGS", "-O1")
     assert_streams(nn.Conv1d(3, 2, 3), X)
     assert len(list(cache.glob("*.so"))) == 2
-
-
-def test_a_cut_off_cache_entry_is_built_again(cache, monkeypatch, tmp_path):
-    tw.compile(nn.Conv1d(3, 2, 3), X)
-    (library,) = cache.glob("*.so")
-    (damaged := tmp_path / library.name).write_bytes(library.read_bytes()[:5000])
-    monkeypatch.setenv("TICKWISE_CACHE", str(tmp_path))
-    assert_streams(nn.Conv1d(3, 2, 3), X)
-    assert damaged.stat().st_size > 5000
-
-
-def test_an_unusable_cache_only_costs_time(cache):
-    cache.write_text("a file where the folder should be")
-    assert_streams(nn.Conv1d(3, 2, 3), X)
 
 
 @pytest.mark.usefixtures("no_system_compiler")

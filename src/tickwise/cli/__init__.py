@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from tickwise import __version__
-from tickwise.cli import bench, demo, inspect, messages, run
+from tickwise.cli import bench, cache, demo, inspect, messages, run
 from tickwise.errors import Error
 
 
@@ -44,6 +44,11 @@ app = typer.Typer(
 )
 for _command in (demo.demo, run.run, inspect.explain, inspect.check, bench.bench):
     app.command()(_stopping_at_a_closed_pipe(_command))
+
+_cache = typer.Typer(no_args_is_help=True, help="The cache of compiled code.")
+for _command in (cache.info, cache.clear):
+    _cache.command()(_stopping_at_a_closed_pipe(_command))
+app.add_typer(_cache, name="cache")
 
 
 @app.callback(invoke_without_command=True)

@@ -68,7 +68,7 @@ class Job:
             self.input = self.input or inputs.open_input(self.name, reading, self.stack)
         return self.input
 
-    def start(self, plan: Plan) -> None:
+    def start(self, plan: Plan) -> Signal:
         self._plan, self._interface = plan, plan.program._interface
         content, port = self.open(plan.reading).content, self._interface.streamed[0]
         with inputs.naming(self.name):
@@ -76,6 +76,7 @@ class Job:
         self._blocks = self._padded(self._signal.blocks(plan.block_frames))
         self._writers = list(self._open_outputs(self._signal))
         self._outlines = self.stack.enter_context(self._plotting(self._signal))
+        return self._signal
 
     def _open_outputs(self, signal: Signal) -> Iterator[Write]:
         plan, results = self._plan, self._interface.model.outputs
@@ -183,6 +184,7 @@ class _Runner:
         self._pool = plan.program.pool(threads) if len(jobs) > 1 else _Alone(plan.program)
         self.active: dict[int, Job] = {}
         self.ended = self.failed = 0
+        self._orders: dict[frozenset[str], tuple[str, ...]] = {}
 
     @contextlib.contextmanager
     def _attempt(self, job: Job) -> Iterator[None]:
@@ -198,10 +200,16 @@ class _Runner:
             self.ended, self.failed = self.ended + 1, self.failed + 1
             messages.complain(str(error))
 
+    def _compare_columns(self, name: str, signal: Signal) -> None:
+        first = self._orders.setdefault(frozenset(signal.names), signal.names)
+        if first != signal.names:
+            order = ",".join(first)
+            messages.warn(name, f"its columns are in another order; pass --columns {order:.200}")
+
     def step(self) -> None:
         while self._waiting and len(self.active) < _MOST_OPEN_INPUTS:
             with self._attempt(job := self._waiting.pop()):
-                job.start(self._plan)
+                self._compare_columns(job.name, job.start(self._plan))
                 job.stream = self._pool.open()
                 self.active[job.stream] = job
         chunks = {}

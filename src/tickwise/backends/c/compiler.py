@@ -1,5 +1,6 @@
-"""Finds a C compiler, and keeps what it builds in a cache."""
+"""Finds a C compiler, and builds with it what the cache lacks."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,9 +15,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-import platformdirs
-
+from tickwise.backends.c import cache
 from tickwise.backends.c.target import Target
 from tickwise.errors import Error
 
@@ -31,7 +30,6 @@ _FLAGS = (
     "-shared",
     "-pthread",
 )
-_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -86,6 +84,11 @@ def _run(command: list[str], text: str = "") -> str:
         done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
     except OSError as cause:
         raise Error(f"could not run {command[0]}: {cause}") from cause
+    if done.returncode < 0:
+        raise Error(
+            f"the compiler {command[0]} was killed by signal {-done.returncode}, as happens when "
+            "memory runs out. Nothing was kept; try again"
+        )
     if done.returncode:
         raise Error(
             f"`{shlex.join(command)}` failed with status {done.returncode}:\n{done.stderr[-2000:]}"
@@ -93,37 +96,41 @@ def _run(command: list[str], text: str = "") -> str:
     return done.stdout
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("TICKWISE_CACHE") or platformdirs.user_cache_dir("tickwise"))
+def _compile(compiler: Compiler, code: Path, library: Path) -> None:
+    _run([*compiler.command, str(code), "-o", str(library), "-lm"])
 
 
-def _is_whole(library: Path) -> bool:
-    """Loading a cut-off library would crash, so each one ends in the digest of its contents."""
-    data = library.read_bytes() if library.exists() else b""
-    return data[-_DIGEST_BYTES:] == hashlib.sha256(data[:-_DIGEST_BYTES]).digest()
-
-
-def _build(compiler: Compiler, source: str, folder: Path, key: str) -> Path:
-    library = folder / f"{key}.so"
-    if _is_whole(library):
-        return library
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with filelock.FileLock(folder / f"{key}.lock"), tempfile.TemporaryDirectory(dir=folder) as work:
-        if not _is_whole(library):
-            code, built = library.with_suffix(".c"), Path(work, library.name)
-            code.write_text(source)
-            _run([*compiler.command, str(code), "-o", str(built), "-lm"])
-            with built.open("ab") as file:
-                file.write(hashlib.sha256(built.read_bytes()).digest())
-            built.replace(library)
-    return library
+def _cached(compiler: Compiler, source: str, key: str) -> Path:
+    entry = cache.Entry(cache.folder(create=True), key)
+    if not entry.is_whole():
+        # Built elsewhere, so that a full cache is an OSError here and not the compiler's failure.
+        with entry.locked(), tempfile.TemporaryDirectory(prefix="tickwise-") as work:
+            if not entry.is_whole():
+                entry.store_source(source)
+                try:
+                    _compile(compiler, entry.source, built := Path(work, "built.so"))
+                except Error:
+                    entry.source.stat()  # the cache may have been cleared meanwhile
+                    raise
+                entry.store_library(built.read_bytes())
+        cache.trim(entry.folder, cache.most_bytes(), keep=key)
+    entry.mark_used()
+    return entry.library
 
 
 def load(compiler: Compiler, source: str) -> ctypes.CDLL:
     """The compiled source, from the cache if the compiler, flags and CPU are the same too."""
     key = hashlib.sha256(repr((compiler, source)).encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError):  # a cache that cannot be written or run from only costs time
+        return ctypes.CDLL(str(_cached(compiler, source, key)))
     try:
-        return ctypes.CDLL(str(_build(compiler, source, cache_folder().absolute(), key)))
-    except OSError:  # a cache that cannot be written or run from only costs time
-        with tempfile.TemporaryDirectory() as folder:
-            return ctypes.CDLL(str(_build(compiler, source, Path(folder), key)))
+        with tempfile.TemporaryDirectory(prefix="tickwise-") as work:
+            code, library = Path(work, f"{key}.c"), Path(work, f"{key}.so")
+            code.write_bytes(source.encode())
+            _compile(compiler, code, library)
+            return ctypes.CDLL(str(library))
+    except OSError as cause:
+        raise Error(
+            f"could not build and load the model's code in the cache or the temporary folder "
+            f"({cause}). Set TICKWISE_CACHE and TMPDIR to folders that have room and allow programs"
+        ) from cause

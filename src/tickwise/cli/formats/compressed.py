@@ -1,6 +1,7 @@
 """FLAC and Ogg, decoded by libsndfile and checked for what it passes over in silence."""
 
 import contextlib
+import hashlib
 import os
 import struct
 import zlib
@@ -10,12 +11,15 @@ from typing import IO
 import numpy as np
 import soundfile
 
+from tickwise.cli.formats import pcm
 from tickwise.cli.formats.signal import Signal, numbered
 from tickwise.errors import BadInput
 
 _PAGE = struct.Struct("<5xB8x3IB")  # of Ogg: flags, stream, page number, checksum, segments
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _LAST_PAGE = 4
+_FLAC_DIGEST_AT = 26
+_FLAC_WIDTHS = {"PCM_S8": 1, "PCM_16": 2, "PCM_24": 3}
 _UNKNOWN_FRAMES = 2**63 - 1
 
 
@@ -63,18 +67,25 @@ def read(file: IO[bytes], magic: bytes, stack: contextlib.ExitStack) -> Signal:
     """`file` can seek."""
     if magic == b"OggS":
         _check_ogg(file)
+    # A FLAC header has no checksum of its own, but most hold a digest of all the samples.
+    stated = os.pread(file.fileno(), 16, _FLAC_DIGEST_AT) if magic == b"fLaC" else b""
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     with _decoding():
         sound = stack.enter_context(_Decoder(os.dup(file.fileno())))
+    stated = stated if sound.subtype in _FLAC_WIDTHS else b""
     frames = None if sound.frames == _UNKNOWN_FRAMES else sound.frames
 
     def blocks(size: int) -> Iterator[np.ndarray]:
-        done = 0
+        done, digest = 0, hashlib.md5(usedforsecurity=False)
         with _decoding():
             while len(block := sound.read(size, dtype="float32", always_2d=True)):
                 done += len(block)
+                if any(stated):
+                    digest.update(pcm.as_integers(block, _FLAC_WIDTHS[sound.subtype]))
                 yield block
         if frames not in (None, done):
             raise BadInput(f"it is cut off or damaged: expected {frames:,} frames, got {done:,}")
+        if any(stated) and digest.digest() != stated:
+            raise BadInput("it is cut off or damaged: its samples do not match its MD5 digest")
 
     return Signal("wav", numbered(sound.channels), blocks, sound.samplerate, frames)

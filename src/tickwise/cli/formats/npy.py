@@ -19,6 +19,11 @@ from tickwise.runtime.ports import describe
 
 MAGIC = b"\x93NUM"
 _SLAB_BYTES = 4 << 20
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,  # differs only in how it spells field names
+}
 
 
 @dataclass(frozen=True)
@@ -68,12 +73,9 @@ def read(file: IO[bytes]) -> Array:
     file.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):
-            if np.lib.format.read_magic(file) == (1, 0):
-                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-            else:
-                shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
+            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
     except Exception as cause:  # NumPy evaluates the header, and lets Python's own errors through
-        raise BadInput("its .npy header is cut off or damaged") from cause
+        raise BadInput("its .npy header is cut off, damaged, or of a newer version") from cause
     if dtype.kind not in "fiub":
         raise BadInput(f"expected an array of real numbers, got {dtype}")
     if min(shape, default=0) <= 0:

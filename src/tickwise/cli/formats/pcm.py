@@ -84,10 +84,8 @@ def read(file: io.BufferedReader, encoding: str, channels: int) -> Signal:
     return Signal("raw", numbered(channels), all_blocks, frames=frames)
 
 
-def _encode(block: np.ndarray, encoding: str) -> bytes:
-    if encoding == "f32le":
-        return block.astype("<f4").tobytes()
-    width = WIDTHS[encoding]
+def as_integers(block: np.ndarray, width: int) -> bytes:
+    """Signed, little-endian, and `width` bytes each."""
     scale = 2.0 ** (8 * width - 1)
     levels: np.ndarray = np.rint(np.nan_to_num(block.astype(float) * scale)).clip(-scale, scale - 1)
     return levels.astype("<i4", order="C").view(np.uint8).reshape(-1, 4)[:, :width].tobytes()
@@ -96,6 +94,7 @@ def _encode(block: np.ndarray, encoding: str) -> bytes:
 @contextlib.contextmanager
 def writing(file: IO[bytes], product: Product, *, for_listening: bool = False) -> Iterator[Write]:
     """Floats can hold any level, so they only draw a warning if they are `for_listening`."""
+    exact, width = product.encoding == "f32le", WIDTHS[product.encoding]
     loud, undefined, peak = 0, 0, 0.0
 
     def write(block: np.ndarray) -> None:
@@ -104,10 +103,9 @@ def writing(file: IO[bytes], product: Product, *, for_listening: bool = False) -
         loud += int(np.count_nonzero(levels > 1))
         undefined += int(np.count_nonzero(np.isnan(levels)))
         peak = float(np.fmax.reduce(levels, axis=None, initial=peak))
-        file.write(_encode(block, product.encoding))
+        file.write(block.astype("<f4").tobytes() if exact else as_integers(block, width))
 
     yield write
-    exact = product.encoding == "f32le"
     if loud and not exact:
         product.warn(f"clipped {loud:,} samples (peak {peak:.3g}); --encoding f32le keeps them")
     elif loud and for_listening:

@@ -1,5 +1,6 @@
 """CSV: a frame on each row."""
 
+import collections
 import contextlib
 import csv
 import io
@@ -20,6 +21,7 @@ from tickwise.errors import BadInput
 from tickwise.runtime.explain import printable
 
 _LEAST_SAMPLE_LINES, _MOST_SAMPLE_LINES = 32, 256
+_HEADER_LINES = 4
 _TIME_NAME = re.compile(r"(t|time|time_?stamp|date|index|seconds|sample)([\W_].*)?", re.IGNORECASE)
 
 
@@ -34,8 +36,9 @@ class Dialect:
 
 def _rows(lines: Lines, delimiter: str) -> Iterator[Row | None]:
     """All but blank rows, with None wherever the next would have to be waited for."""
+    strict = delimiter != table_layout.ONE_COLUMN  # whose title may have several quoted cells
     try:
-        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict):
             if "".join(cells).strip():
                 yield Row(lines.number, cells)
             if not lines.waiting:
@@ -101,14 +104,12 @@ class _Parser:
 def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) -> Signal:
     """`start` is the first four bytes, which have been read already."""
     lines = Lines(file, start)
-    for _ in itertools.islice(lines, dialect.skip_rows or 0):
-        pass
+    passed = collections.deque(itertools.islice(lines, dialect.skip_rows or 0), _HEADER_LINES)
     delimiter = _delimiter(lines, dialect.decimal)
     rows = _rows(lines, delimiter)
     sample = list(itertools.islice(itertools.takewhile(bool, rows), _MOST_SAMPLE_LINES))
-    layout = table_layout.find_layout(
-        [row for row in sample if row], dialect.columns, dialect.skip_rows is not None
-    )
+    skipped = None if dialect.skip_rows is None else list(table_layout.split(passed, delimiter))
+    layout = table_layout.find_layout([row for row in sample if row], dialect.columns, skipped)
     values = [row for row in sample[layout.first :] if row and not row.is_comment]
     if (
         delimiter == ","
@@ -127,14 +128,22 @@ def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) ->
     notation = Notation(dialect.decimal, cells, presume_point=delimiter != ";")
     parser = _Parser(layout, notation, takes_all=dialect.columns is None)
 
+    try:
+        parser.values(values[0])
+    except BadInput as fault:
+        raise BadInput(f"{fault}. If it is a header, pass --skip-rows {values[0].line}") from None
+
     def blocks(size: int) -> Iterator[np.ndarray]:
-        block, last = [], values[-1]
+        block, last, gaps = [], values[-1], 0
         for row in itertools.chain(values, [None], rows, [None]):
             if row and not row.is_comment:
                 block.append(parser.values(last := row))
             if block and (row is None or len(block) == size):
-                yield np.array(block)
-                block = []
+                frames, block = np.array(block), []
+                gaps += int(np.count_nonzero(np.isnan(frames)))
+                yield frames
+        if gaps:
+            warn(f"{gaps:,} of its values are NaN, which spreads to the results")
         is_open = last.line == lines.number and not lines.latest.endswith(("\n", '"'))
         if is_open and len(last.cells) - 1 in chosen:
             warn(f"line {last.line} has no line end, so its last value may be cut off")

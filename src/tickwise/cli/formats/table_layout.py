@@ -3,7 +3,7 @@
 import collections
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from tickwise.errors import BadInput
 ONE_COLUMN = "\x1f"  # a delimiter that does not occur
 
 _ONE_OR_TWO_NUMBERS = re.compile(r"[-+]?[0-9]+(,[0-9]+([eE][-+]?[0-9]+)?)?")
+_STARTS_AS_NUMBER = re.compile(r"(?i)[-+\u2212(<>~]?[.,]?\d|[-+]?(nan|inf)$")
 
 
 class Row(NamedTuple):
@@ -39,7 +40,7 @@ def has_digit(text: str) -> bool:
     return re.search("[0-9]", text) is not None
 
 
-def _split(lines: Sequence[str], delimiter: str) -> Iterator[list[str]]:
+def split(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     for line in lines:
         try:
             yield next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -54,7 +55,7 @@ def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
 
     def splits(delimiter: str, only_numbers: bool = False) -> bool:
         test = all if only_numbers else any
-        rows = _split(lines, delimiter)
+        rows = split(lines, delimiter)
         return 2 * sum(len(row) > 1 and test(map(is_number, row)) for row in rows) >= len(lines)
 
     if delimiter := next(filter(splits, "\t;|"), None):
@@ -65,22 +66,25 @@ def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
 
 
 def may_be_decimal_commas(rows: Sequence[Row], layout: Layout) -> bool:
-    """Whether two columns split at commas, with no header to say so, could just as well be one."""
-    return (
-        len(layout.names) == 2
-        and not any(layout.names)
-        and all(_ONE_OR_TWO_NUMBERS.fullmatch(",".join(row.cells)) for row in rows)
-    )
+    """Whether two columns of whole numbers, split at commas, could just as well be one."""
+    lines = [",".join(row.cells) for row in rows]
+    if len(layout.names) != 2 or not all(map(_ONE_OR_TWO_NUMBERS.fullmatch, lines)):
+        return False
+    return not layout.names[1] or any(re.search("^-0,|,0[0-9]", line) for line in lines)
 
 
 def _name(cell: str) -> str:
     return " ".join(readable(cell).split())
 
 
+def _loosely(name: str) -> str:
+    return re.sub("[ _]", "", name.casefold())
+
+
 def _find_column(item: str, headers: Sequence[Sequence[str]]) -> int:
     wanted = _name(item)
     for header in headers:
-        alike = [i for i, name in enumerate(header) if name.casefold() == wanted.casefold()]
+        alike = [i for i, name in enumerate(header) if _loosely(name) == _loosely(wanted)]
         places = [i for i in alike if header[i] == wanted] or alike
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places[:4])
@@ -91,24 +95,29 @@ def _find_column(item: str, headers: Sequence[Sequence[str]]) -> int:
     raise BadInput(f"--columns: no column is named {item!r}; {known}")
 
 
-def _headers(above: Sequence[Row], width: int) -> list[list[str]]:
+def _is_like_a_name(cell: str) -> bool:
+    return cell[:1] not in "([" and not is_number(cell) and not is_missing(cell)
+
+
+def _headers(above: Sequence[Sequence[str]], width: int, used: int) -> list[list[str]]:
     """Rows that could name the columns, the likeliest first. Units often follow the names."""
-    rows = [[row.cells[0].lstrip("#"), *row.cells[1:]] for row in above]
+    rows = [[row[0].lstrip("#"), *row[1:]] for row in above if row]
     rows = [row[1:] if len(row) == width + 1 and not row[0] else row for row in rows]
     named = [[_name(cell) for cell in row] for row in rows if not any(row[width:])]
-    full = [[*row, *[""] * width][:width] for row in named if len(row) > 1 or width == 1]
-    return sorted(full, key=lambda row: sum(not name or is_number(name) for name in row))
+    full = [[*row, *[""] * width][:width] for row in named if len(row) > 1 or used == 1]
+    return sorted(reversed(full), key=lambda row: -len(set(filter(_is_like_a_name, row[:used]))))
 
 
-def _check_is_title(row: Row, width: int, chosen: Sequence[int]) -> None:
-    """A damaged first row of values must not pass for a title or a header."""
-    picked = [row.cells[i] for i in chosen if i < len(row.cells)]
-    is_setting = len(row.cells) != width and row.cells[0].strip()[:1].isalpha()
-    if not is_setting and (any(map(is_number, picked)) or all(map(is_missing, picked))):
-        raise BadInput(
-            f"line {row.line} is neither a header nor a whole row of values; mend it, or pass "
-            f"--skip-rows {row.line}"
-        )
+def _is_title(row: Row, width: int, chosen: Sequence[int], has_stamps: bool) -> bool:
+    """Or a header, a row of units or a setting. A damaged row of values must not pass for one."""
+    picked = [row.cells[i].strip() for i in chosen if i < len(row.cells)]
+    label, is_full = row.cells[0].strip(), len(row.cells) == width
+    if (is_full and any(map(is_number, picked))) or (has_stamps and _STARTS_AS_NUMBER.match(label)):
+        return False
+    is_labelled = label[:1].isalpha() and not is_missing(label)
+    if not picked or (is_labelled and (has_stamps or not is_full)):
+        return True
+    return not (any(map(_STARTS_AS_NUMBER.match, picked)) or all(map(is_missing, picked)))
 
 
 def _check_is_not_header(values: Sequence[Row], chosen: Sequence[int]) -> None:
@@ -122,8 +131,13 @@ def _check_is_not_header(values: Sequence[Row], chosen: Sequence[int]) -> None:
         )
 
 
-def find_layout(sample: Sequence[Row], columns: Sequence[str] | None, start_known: bool) -> Layout:
-    """The later rows show what a row of values is like; the values start with the first such."""
+def find_layout(
+    sample: Sequence[Row], columns: Sequence[str] | None, skipped: Sequence[list[str]] | None
+) -> Layout:
+    """The later rows show what a row of values is like; the values start with the first such.
+
+    `skipped` is the last rows that `--skip-rows` passed over, which may still name the columns.
+    """
     rows = [row for row in sample if not row.is_comment]
     with_numbers = [row.cells for row in rows if any(map(is_number, row.cells))]
     if not with_numbers:
@@ -142,11 +156,12 @@ def find_layout(sample: Sequence[Row], columns: Sequence[str] | None, start_know
         )
 
     first = next((i for i, row in enumerate(sample) if has_values(row, numeric)), 0)
-    headers = _headers(sample[:first], width)
-    names = tuple(headers[0]) if headers else ("",) * width
     values = [row for row in sample[first:] if not row.is_comment]
     filled = {i for row in values for i, cell in enumerate(row.cells) if cell.strip()}
     unused = frozenset(i for i in range(width) if i not in filled)
+    before = [*(skipped or ()), *(row.cells for row in sample[:first])]
+    headers = _headers(before, width, max(filled) + 1)
+    names = tuple(headers[0]) if headers else ("",) * width
     if columns is None:
         chosen = [i for i in range(width) if i not in unused or names[i]]
     else:
@@ -154,20 +169,15 @@ def find_layout(sample: Sequence[Row], columns: Sequence[str] | None, start_know
         chosen = [i for span in spans for i in span]
     if words := [i for i in chosen if not any(is_number(row[i]) for row in later)]:
         usable = ",".join(str(i + 1) for i in numeric)
+        cell = readable(later[0][words[0]]).strip()
         raise BadInput(
-            f"column {words[0] + 1} holds {readable(later[0][words[0]])!r:.40}, not numbers; "
+            f"column {words[0] + 1} holds {f'{cell!r:.40}' if cell else 'nothing'}, not numbers; "
             f"choose the model's inputs, as with --columns {usable:.80}"
         )
-    # A gap in a column that is left out does not keep a row from being the first.
-    has_stamps = 0 not in chosen and all(has_digit(row[0]) for row in later[:-1] or later)
-    while (
-        first
-        and has_values(sample[first - 1], chosen)
-        and (not has_stamps or has_digit(sample[first - 1].cells[0]))
-    ):
-        first -= 1
-    if above := [row for row in sample[:first] if not row.is_comment]:
-        _check_is_title(above[-1], width, chosen)
-    elif not start_known:
+    has_stamps = 0 not in chosen and all(has_digit(row[0]) for row in later[1:-1] or later[:1])
+    above = [i for i, row in enumerate(sample[:first]) if not row.is_comment]
+    while above and not _is_title(sample[above[-1]], width, chosen, has_stamps):
+        first = above.pop()
+    if not above and skipped is None:
         _check_is_not_header(values, chosen)
     return Layout(first, names, tuple(chosen), unused, has_stamps)

@@ -38,10 +38,11 @@ class Lines:
             text = self._decoder.decode(data, final=not data)
         except UnicodeError as cause:
             raise BadInput(f"its text is cut off or damaged ({cause})") from cause
-        if "\0" in text:
+        if (zero := text.find("\0")) >= 0:
+            line = self.number + len(self.waiting) + text.count("\n", 0, zero) + 1
             raise BadInput(
-                "it is not WAV, FLAC, Ogg, .npy or CSV text. For bare samples, pass --raw; "
-                "convert other audio, as with `ffmpeg -i FILE -f wav -`"
+                f"it is not WAV, FLAC, Ogg or .npy, and as CSV it has a zero byte in line {line}. "
+                "For bare samples, pass --raw; convert other audio with `ffmpeg -i FILE -f wav -`"
             )
         *whole, self._unfinished = (self._unfinished + text).split("\n")
         self.waiting.extend(f"{line}\n" for line in whole)
