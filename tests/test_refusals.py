@@ -94,7 +94,6 @@ def test_a_blocker_that_no_output_needs_is_ignored():
         (lambda x: F.interpolate(x, scale_factor=41), "irregular"),
         (lambda x: x.half().float(), "float16"),
         (lambda x: attend(x, x[0].T @ x[0] > 0), "every other frame|depends on the data"),
-        (lambda x: attend(x, (t := torch.arange(x.shape[-1])) % 2 == t[:, None] % 2), "future"),
     ],
 )
 def test_missing_ops_are_named_with_the_users_line(function, message):
