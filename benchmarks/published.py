@@ -71,7 +71,7 @@ def distilgpt2() -> Case:
         def run() -> None:
             past = None
             for token in tokens:
-                past = model(token, past_key_values=past, use_cache=True).past_key_values
+                past = model(token, cache=past, use_cache=True).cache
 
         return run
 
