@@ -7,6 +7,7 @@ from tickwise.errors import Unsupported
 from tickwise.ir import Graph, Length, Node, Size, Window, length
 from tickwise.ir.length import Floor, Max
 from tickwise.passes.streamify import StepGraph
+from tickwise.passes.timing import smallest_tick
 
 MOST_NODES = 100_000
 MOST_AXES = 24
@@ -77,7 +78,7 @@ def check_graph(graph: Graph) -> None:
             if isinstance(window, Window):
                 reach = max(window.span, window.stride, window.dilation, abs(window.start))
                 _at_most(reach, MOST_FRAMES, "frames in a window", _SHORTER, node)
-    tick = math.lcm(*(size.rate.denominator for size in lengths.seen if isinstance(size, Length)))
+    tick = smallest_tick(graph)
     for node in nodes:
         for y in node.outputs:
             rows = int(length.rate(y.frames or 0) * tick)

@@ -9,6 +9,7 @@ import numpy as np
 from tickwise.ir import (
     BOOL,
     INDEX,
+    TIME,
     Fill,
     Graph,
     Kind,
@@ -81,6 +82,14 @@ class StepGraph:
         """The frames of each output that are left to flush then."""
         pairs = zip(self.output_lengths, self.emitted(total), strict=True)
         return [max(0, length.value_at(size, total) - done) if total else 0 for size, done in pairs]
+
+    @property
+    def longest_tails(self) -> list[int]:
+        """The most frames of each output that a flush can return."""
+        ticks = (TIME + self.timing.lead) // self.timing.tick
+        ends = zip(self.output_lengths, self.step.outputs, self.output_delays, strict=True)
+        lefts = (size - (ticks * y.rows - delay) for size, y, delay in ends)
+        return [max(0, int(length.every_value(left).max())) for left in lefts]
 
 
 @dataclass(frozen=True)

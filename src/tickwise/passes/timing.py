@@ -45,7 +45,7 @@ def _earliest_delay(frames: Size, per_tick: int, tick: int, lead: int) -> int:
     return int(length.every_value(ticks_run * per_tick - frames).max())
 
 
-def _delays(graph: Graph, tick: int, lead: int) -> Timing:
+def _delays(graph: Graph, tick: int, lead: int, early: bool = True) -> Timing:
     timing = Timing(tick, lead, {}, frozenset())
     delays = timing.delays
     elastic: set[Tensor] = set()
@@ -70,7 +70,7 @@ def _delays(graph: Graph, tick: int, lead: int) -> Timing:
             delay = max(delays[x] for x in [x for x in timed if x not in elastic] or timed)
         if is_framewise(node) and elastic.issuperset(timed):
             elastic.update(node.outputs)
-        delays.update(dict.fromkeys(node.outputs, delay))
+        delays.update(dict.fromkeys(node.outputs, delay if early else max(0, delay)))
     return Timing(tick, lead, delays, frozenset(elastic))
 
 
@@ -83,10 +83,19 @@ def scans_time(node: Node) -> bool:
     return role_of(node.op) is Role.SCAN and node.attrs["axis"] == 0
 
 
+def smallest_tick(graph: Graph) -> int:
+    tensors = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]
+    return math.lcm(*(x.frames.rate.denominator for x in tensors if isinstance(x.frames, Length)))
+
+
+def schedule_in_blocks(graph: Graph) -> Timing:
+    """For a caller that runs ticks only on whole blocks of input: no lead, and no tick before 0."""
+    return _delays(graph, smallest_tick(graph), 0, early=False)
+
+
 def schedule(graph: Graph) -> Timing:
     """The smallest tick, and the largest lead that delays no output."""
-    tensors = [*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]
-    tick = math.lcm(*(x.frames.rate.denominator for x in tensors if isinstance(x.frames, Length)))
+    tick = smallest_tick(graph)
     best, too_large = _delays(graph, tick, 0), tick
     while too_large - best.lead > 1:
         trial = _delays(graph, tick, (best.lead + too_large) // 2)

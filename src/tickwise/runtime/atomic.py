@@ -4,7 +4,10 @@ import contextlib
 import os
 import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+
+from tickwise.errors import BadInput
 
 
 def write(path: str | os.PathLike[str], data: bytes) -> None:
@@ -26,3 +29,18 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_generated(folder: str | os.PathLike[str], files: Mapping[str, str], mark: str) -> None:
+    """Only a file with `mark` in its first line is replaced; any other is the user's own."""
+    paths = {Path(folder, name): text for name, text in files.items()}
+    for path in filter(Path.exists, paths):
+        with path.open("rb") as file:
+            if mark.encode() not in file.readline(200):
+                raise BadInput(
+                    f"{os.fspath(path)!r} exists, and tickwise did not write it; "
+                    "move it, or choose another folder"
+                )
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for path, text in paths.items():
+        write(path, text.encode())

@@ -10,7 +10,7 @@ from tickwise.backends.engine import Engine
 from tickwise.errors import BadInput
 from tickwise.ir.model import Model
 from tickwise.passes import limits
-from tickwise.passes.streamify import streamify
+from tickwise.passes.streamify import StepGraph, streamify
 from tickwise.passes.timing import schedule
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
@@ -41,6 +41,9 @@ class Options:
             sample_rate = float(sample_rate)
         return cls(frame_count("chunk", chunk), backend, device, sample_rate)
 
+    def chunk_units(self, program: StepGraph) -> int | None:
+        return None if self.chunk is None else -(-self.chunk // program.input_rates[0])
+
 
 def frame_count(name: str, value: Any) -> int | None:
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
@@ -58,7 +61,6 @@ def build(model: Model, options: Options, flavour: Flavour) -> Interface:
 
         engine = TorchEngine(program, options.device)
     else:
-        units = None if options.chunk is None else -(-options.chunk // program.input_rates[0])
-        limit = None if model.limit is None else min(model.limit.total, program.no_end)
-        engine = NativeEngine(program, units, limit)
+        limit = None if model.limit is None else model.limit.total
+        engine = NativeEngine(program, options.chunk_units(program), limit)
     return Interface(model, program, engine, flavour)

@@ -1,13 +1,15 @@
 """A compiled model."""
 
+import importlib.util
 import os
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from tickwise.errors import BadInput
+from tickwise.backends.c import export
+from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Model
 from tickwise.passes import timing
 from tickwise.runtime import atomic, explain, ports, saved
@@ -72,6 +74,34 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the weights to one `.tick` file, for `tw.load` on any machine."""
         atomic.write(path, saved.write(self._interface.model, self._options))
+
+    def export_c(
+        self,
+        folder: str | os.PathLike[str],
+        name: str,
+        *,
+        cpu: Literal["avx512", "avx2", "neon", "generic"] | None = None,
+    ) -> None:
+        """Write the stream as C that needs only libc and libm, with an example and a CMake file.
+
+        `name` starts each file's and each symbol's name. The source holds code and weights for
+        every kind of CPU, unless `cpu` picks one.
+        """
+        model, program = self._interface.model, self._interface.program
+        files = export.files(model, program, self._options.chunk_units(program), name, cpu)
+        atomic.write_generated(folder, files, export.MARK)
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write one call of the stream as an ONNX model, with its state as inputs and outputs.
+
+        A call takes `chunk` frames, rounded up to the model's total stride.
+        """
+        if importlib.util.find_spec("onnx") is None:
+            raise Error("exporting needs the onnx package: run `pip install 'tickwise[onnx]'`")
+        from tickwise.backends.onnx.export import serialised
+
+        units = self._options.chunk_units(self._interface.program)
+        atomic.write(path, serialised(self._interface.model, units, self._sample_rate))
 
     def __reduce__(self) -> Any:
         data = saved.write(self._interface.model, self._options)

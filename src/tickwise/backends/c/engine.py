@@ -49,12 +49,7 @@ class Build:
         self.library = compiler.load(found, generated.source)
         self.library.tw_advance.restype = ctypes.c_int64
         self.weights = allocate(self.layout.weight_bytes, _HUGE_WEIGHTS)
-        for buffer in self.layout.weights:
-            assert buffer.data is not None
-            start = self.layout.offsets[buffer]
-            packed = self.weights[start : start + buffer.nbytes].view(buffer.dtype)
-            packed.reshape(buffer.data.shape)[...] = buffer.data
-            buffer.data = None
+        generated.pack_weights(self.weights)
 
 
 class NativeEngine:

@@ -93,7 +93,7 @@ class Kernel:
     ) -> None:
         """Cover `total` with tiles of `size`. A run-time total is a multiple of `unit`."""
         with self.block():
-            self.line(f"size_t {name} = 0;")
+            self.line(f"__attribute__((unused)) size_t {name} = 0;")
             if isinstance(total, str) or total >= size:
                 with self.block(f"for (; {name} + {size} <= {total}; {name} += {size})"):
                     body(size)

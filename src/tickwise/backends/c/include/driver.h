@@ -3,6 +3,10 @@
  * Input is counted in units: TW_TICK of them make a tick, and TW_LEAD empty ones come first.
  * The generated code before this file defines the model's tables and its two functions. */
 
+#ifndef TW_ENTRY
+#define TW_ENTRY /* an exported model makes these functions static */
+#endif
+
 typedef struct {
   char *state;
   int64_t input_at, units, stop_tick;
@@ -138,7 +142,7 @@ TW_INLINE int64_t tw_run_batch(const tw_call *call, tw_job *jobs, int64_t count)
 }
 
 /* Fills in `call->frames`, and changes no stream. */
-int64_t tw_count(const tw_call *call) {
+TW_ENTRY int64_t tw_count(const tw_call *call) {
   int64_t *frames = call->frames, result = 0;
   for (int64_t s = 0; s < call->streams; s++, frames += TW_OUTPUTS) {
     const tw_clock *clock = (const tw_clock *)call->states[s];
@@ -154,7 +158,7 @@ int64_t tw_count(const tw_call *call) {
 }
 
 /* Pushes or ends the streams from `next` to `stop` of a call that has been counted. */
-void tw_run(const tw_call *call, int64_t next, int64_t stop) {
+TW_ENTRY void tw_run(const tw_call *call, int64_t next, int64_t stop) {
   uint64_t mode = tw_set_float_mode(0, 0);
   tw_job jobs[TW_STREAMS];
   int64_t count = 0, input_at = 0, filled[TW_OUTPUTS] = {0};
@@ -179,14 +183,14 @@ void tw_run(const tw_call *call, int64_t next, int64_t stop) {
   tw_set_float_mode(1, mode);
 }
 
-int64_t tw_advance(const tw_call *call) {
+TW_ENTRY int64_t tw_advance(const tw_call *call) {
   int64_t result = tw_count(call);
   if (result != TW_PAST_LIMIT) tw_run(call, 0, call->streams);
   return result;
 }
 
 /* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */
-void tw_start(const char *weights, char *scratch, char *state, const char *const *fixed) {
+TW_ENTRY void tw_start(const char *weights, char *scratch, char *state, const char *const *fixed) {
   uint64_t mode = tw_set_float_mode(0, 0);
   *(tw_clock *)state = (tw_clock){0, TW_FIRST_TICK, TW_NO_END};
   tw_setup(weights, scratch, &state, fixed);

@@ -22,8 +22,8 @@ TW_INLINE int64_t tw_most(int64_t a, int64_t b) { return a > b ? a : b; }
 /* A ring of `capacity` frames of `frame` elements, which advances `per_tick` frames a tick. */
 TW_INLINE tw_ring tw_ring_of(char *state, size_t offset, size_t capacity, size_t per_tick,
                              size_t frame) {
-  size_t age = (size_t)(((const tw_clock *)state)->tick - TW_FIRST_TICK);
-  return (tw_ring){state + offset, age * per_tick % capacity * frame};
+  uint64_t age = (uint64_t)(((const tw_clock *)state)->tick - TW_FIRST_TICK);
+  return (tw_ring){state + offset, (size_t)(age * per_tick % capacity) * frame};
 }
 
 /* The same for each item of a batch: tick 0 of every stream, then tick 1, and so on. */

@@ -1,0 +1,1 @@
+"""Writes a step graph as an ONNX model, for other runtimes."""
