@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tickwise.errors import Unsupported
+from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.build import Options, frame_count
@@ -21,11 +21,13 @@ def compile(
     device: Any = "cpu",
     max_length: int | None = None,
     sample_rate: float | None = None,
+    inputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | None = None,
 ) -> Program:
     """Turn an offline model into a streaming program. The model is untouched; weights are copied.
 
     Args:
-        model: an `nn.Module`, or an `ExportedProgram` whose time axis is dynamic.
+        model: an `nn.Module`, or an `ExportedProgram` or ONNX file whose time axis is dynamic.
         example: one stream's offline input, of any length the model accepts; a tuple for several.
         time_dim: the time axis, or one per input, where None marks an input fixed for a stream.
         chunk: the usual frames per push. It tunes the code and never adds latency.
@@ -33,16 +35,25 @@ def compile(
         device: where the torch back end computes.
         max_length: the most input frames of a stream whose state would otherwise grow.
         sample_rate: input frames per second, for reports in time.
+        inputs: names of the ONNX tensors at which to start, in the order of `example`.
+        outputs: names of the ONNX tensors at which to stop.
 
     >>> program = tw.compile(torch.nn.Conv1d(1, 4, 3, padding=1), torch.zeros(1, 1, 8))
     >>> program.lookahead, program.receptive_field
     (1, 3)
     """
-    if isinstance(model, str | os.PathLike):
-        raise Unsupported(f"cannot read a model from a file ({model}); pass the nn.Module itself")
     options = Options.checked(chunk, backend, device, sample_rate)
     max_length = frame_count("max_length", max_length)
-    from tickwise.frontends.torch import import_model
+    if isinstance(model, str | os.PathLike):
+        from tickwise.frontends import onnx
 
-    imported = import_model(model, example, time_dim, max_length)
+        imported = onnx.import_model(model, example, time_dim, max_length, inputs, outputs)
+    elif inputs is not None or outputs is not None:
+        raise BadInput(
+            "`inputs` and `outputs` name tensors of an ONNX file; pass a submodule instead"
+        )
+    else:
+        from tickwise.frontends import torch
+
+        imported = torch.import_model(model, example, time_dim, max_length)
     return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

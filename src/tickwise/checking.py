@@ -1,20 +1,19 @@
 """`check`: streams a model against itself."""
 
 import math
+import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tickwise.api import compile
 from tickwise.errors import BadInput
+from tickwise.frontends.example import Example
 from tickwise.ir.model import leaves
 from tickwise.runtime.program import Program
-
-if TYPE_CHECKING:
-    from tickwise.frontends.torch.example import Example
 
 TOLERANCE = 1e-4
 _TRIALS = 8
@@ -58,26 +57,47 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     return math.inf if math.isnan(error) else error
 
 
+def _offline(
+    model: Any, example: Any, options: dict[str, Any]
+) -> tuple[Example, Callable[[Sequence[Any]], list[Any]]]:
+    """The example as the model takes it, and the model's own outputs for any such inputs."""
+    if isinstance(model, str | os.PathLike):
+        from tickwise.frontends.onnx.oracle import offline
+
+        return offline(model, example, options)
+    import torch
+
+    from tickwise.frontends.torch.capture import rehearsal
+    from tickwise.frontends.torch.example import Example as TorchExample
+
+    module = model if isinstance(model, torch.nn.Module) else model.module()
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        with torch.no_grad(), rehearsal(module):
+            return leaves(module(*(x.clone() for x in inputs)))
+
+    return TorchExample.of(model, example, options.get("time_dim", -1)), run
+
+
+def _as_array(y: Any) -> np.ndarray:
+    return y if isinstance(y, np.ndarray) else np.asarray(y.numpy(force=True))
+
+
 def check(model: Any, example: Any, **options: Any) -> Report:
     """Compile with these options, and compare streams of random lengths and chunks with the model.
+
+    An ONNX file is run by ONNX Runtime.
 
     >>> tw.check(torch.nn.Conv1d(2, 2, 3, stride=2), torch.randn(1, 2, 20)).ok
     True
     """
-    import torch
-
-    from tickwise.frontends.torch.capture import rehearsal
-    from tickwise.frontends.torch.example import Example
-
     program = compile(model, example, **options)
-    inputs = Example.of(model, example, options.get("time_dim", -1))
-    offline = model if isinstance(model, torch.nn.Module) else model.module()
+    inputs, offline = _offline(model, example, options)
     choices = random.Random(0)
     errors, lengths, failures = [0.0], [], []
     for trial in _trials(program, inputs, choices):
         try:
-            with torch.no_grad(), rehearsal(offline):
-                expected = leaves(offline(*(x.clone() for x in trial.tensors)))
+            expected = offline(trial.tensors)
         except Exception:  # the model does not accept this length
             continue
         lengths.append(trial.total * inputs.rates[0])
@@ -87,9 +107,7 @@ def check(model: Any, example: Any, **options: Any) -> Report:
             failures.append(str(refusal))
             continue
         errors.append(
-            max(
-                relative_error(a, b.numpy(force=True)) for a, b in zip(found, expected, strict=True)
-            )
+            max(relative_error(a, _as_array(b)) for a, b in zip(found, expected, strict=True))
         )
         if errors[-1] > TOLERANCE:
             failures.append(f"{lengths[-1]} frames: off by {errors[-1]:.1e} of the largest value")
@@ -102,7 +120,7 @@ def check(model: Any, example: Any, **options: Any) -> Report:
     return Report(max(errors), tuple(lengths), tuple(failures))
 
 
-def _trials(program: Program, example: "Example", choices: random.Random) -> Iterator["Example"]:
+def _trials(program: Program, example: Example, choices: random.Random) -> Iterator[Example]:
     """The example itself, then other lengths, some beyond the receptive field."""
     interface = program._interface
     tick, limit = interface.program.timing.tick, interface.model.limit
@@ -118,7 +136,7 @@ def _trials(program: Program, example: "Example", choices: random.Random) -> Ite
             yield example.resized(total, seed)
 
 
-def _streamed(program: Program, trial: "Example", choices: random.Random) -> Sequence[np.ndarray]:
+def _streamed(program: Program, trial: Example, choices: random.Random) -> Sequence[np.ndarray]:
     pairs = list(zip(trial.tensors, trial.time_axes, strict=True))
     stream = program.stream(*(x for x, axis in pairs if axis is None))
     streamed = [(x, axis, x.shape[axis] // trial.total) for x, axis in pairs if axis is not None]
@@ -128,16 +146,12 @@ def _streamed(program: Program, trial: "Example", choices: random.Random) -> Seq
             [0, 1, choices.randint(1, 8), choices.randint(1, trial.total // 4 + 1)]
         )
         size = min(size, trial.total - done)
-        parts.append(
-            leaves(
-                stream.push(
-                    *(x.narrow(axis, done * rate, size * rate) for x, axis, rate in streamed)
-                )
-            )
-        )
+        chunks = [
+            x[(slice(None),) * axis + (slice(done * rate, (done + size) * rate),)]
+            for x, axis, rate in streamed
+        ]
+        parts.append(leaves(stream.push(*chunks)))
         done += size
     parts.append(leaves(stream.flush()))
     outputs = zip(program._interface.model.outputs, zip(*parts, strict=True), strict=True)
-    return [
-        np.concatenate([y.numpy(force=True) for y in ys], port.time_axis) for port, ys in outputs
-    ]
+    return [np.concatenate([_as_array(y) for y in ys], port.time_axis) for port, ys in outputs]

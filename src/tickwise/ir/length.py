@@ -15,6 +15,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tickwise.errors import unsupported
+
+_LONGEST_PATTERN = 1 << 23
+
 
 @dataclass(frozen=True)
 class Floor:
@@ -164,9 +168,18 @@ def _regime(atom: Atom) -> tuple[Fraction, int, int]:
     settled = max(side.settled for side in sides)
     lead = atom.faster - atom.slower
     if rate(lead) > 0:
-        behind = -int(values(lead, np.arange(settled, settled + period)).min())
+        behind = -int(values(lead, _totals(settled, settled + period)).min())
         settled += max(0, math.ceil(behind / (rate(lead) * period))) * period
     return atom.faster.rate, period, settled
+
+
+def _totals(start: int, stop: int) -> np.ndarray:
+    if stop - start > _LONGEST_PATTERN:
+        raise unsupported(
+            f"has a length whose pattern only repeats after {stop - start} frames",
+            "use smaller strides and crops",
+        )
+    return np.arange(start, stop)
 
 
 def rate(size: Size) -> Fraction:
@@ -184,7 +197,7 @@ def values(size: Size, totals: np.ndarray) -> np.ndarray:
 def every_value(size: Size) -> np.ndarray:
     """Values from T = 1 to the end of the first regular period: all there are if the rate is 0."""
     stop = size.settled + size.period if isinstance(size, Length) else 2
-    return values(size, np.arange(1, stop))
+    return values(size, _totals(1, stop))
 
 
 def late_values(size: Size) -> np.ndarray:

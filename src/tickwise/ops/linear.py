@@ -104,7 +104,7 @@ def addmm(bias: Operand, a: Operand, b: Operand, beta: float, alpha: float) -> A
     return product if beta == 0 else add(product, bias, beta)
 
 
-def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+def subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """The subscripts of each operand and of the result, with any ellipsis spelled out."""
     terms, arrow, result = equation.replace(" ", "").partition("->")
     spare = [rank - len(term) + 3 for term, rank in zip(terms.split(","), ranks, strict=True)]
@@ -147,7 +147,7 @@ def einsum(
     equation: str, operands: Sequence[Any], _path: Any = None, multiply: Any = matmul
 ) -> Any:
     arrays = [lift(x) if isinstance(x, np.ndarray) else x for x in operands]
-    inputs, result = _letters(equation, [x.rank for x in arrays])
+    inputs, result = subscripts(equation, [x.rank for x in arrays])
     if any(len(set(letters)) != len(letters) for letters in inputs):
         raise unsupported("takes a diagonal in einsum", "multiply by an identity matrix instead")
     for index, letters in enumerate(inputs):

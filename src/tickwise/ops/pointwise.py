@@ -10,7 +10,7 @@ from tickwise.ir import BOOL, FLOAT, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift, wrap
 from tickwise.ops.broadcast import align, common_dtype
-from tickwise.ops.table import Role, aten, primitive
+from tickwise.ops.table import ONNX, Role, aten, primitive
 
 CAST = primitive("cast", Role.POINTWISE)
 WHERE = primitive(
@@ -63,6 +63,8 @@ def pointwise(
             dtype = FLOAT
         return _apply(name, [cast(x, dtype) for x in operands], gives or dtype)
 
+    if spellings["onnx"]:
+        ONNX.setdefault(spellings["onnx"], apply)
     return apply
 
 

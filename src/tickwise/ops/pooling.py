@@ -1,8 +1,9 @@
 """Pooling: windows, then a reduction."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Fill, Length, Size, Window, length
@@ -15,57 +16,65 @@ from tickwise.ops.shapes import cat
 from tickwise.ops.table import aten
 from tickwise.ops.windows import filled, window_count, windows
 
+Side: TypeAlias = tuple[Window, Size]  # one axis: its window, and its padding on the right
 
-def pool_padding(window: Window, ceil: bool) -> int:
+
+def pool_padding(window: Window, ceil: bool, right: Any = None) -> Any:
     """With `ceil`, a last, partial window counts if it starts before the right padding."""
-    return min(window.stride - window.start, window.span) - 1 if ceil else -window.start
+    right = -window.start if right is None else right
+    return min(window.stride + right, window.span) - 1 if ceil else right
 
 
-def _pool_geometry(
-    x: Array, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, fill: Fill
-) -> tuple[list[Window], list[Size]]:
+def _sides(rank: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list[Side]:
     if not isinstance(size, int) and any(isinstance(n, Length) for n in size):
         raise _pools_all_time()
     options = (per_axis(option, rank) for option in (size, stride or size, dilation, padding))
-    geometry = [
-        Window(k, step, gap, -pad, fill) for k, step, gap, pad in zip(*options, strict=True)
-    ]
-    sides = zip(x.shape[-rank:], geometry, strict=True)
-    return geometry, [window_count(n, window, pool_padding(window, ceil)) for n, window in sides]
+    return [(Window(k, step, gap, -pad), pad) for k, step, gap, pad in zip(*options, strict=True)]
 
 
-def _pool(x: Array, how: Reduction, geometry: Sequence[Window], counts: Sequence[Size]) -> Array:
+def _pool(x: Array, how: Reduction, sides: Sequence[Side], ceil: bool, fill: Fill) -> Array:
     if x.dtype.kind != "f":
         raise unsupported("pools integers", "convert them with `.float()` first")
-    taps = range(x.rank, x.rank + len(geometry))
-    return reduce(how, [patches(x, geometry, counts, geometry[0].fill)], taps).squeeze(*taps)
+    geometry = [dataclasses.replace(window, fill=fill) for window, _ in sides]
+    counts = [
+        window_count(size, window, pool_padding(window, ceil, right))
+        for size, (window, right) in zip(x.shape[-len(sides) :], sides, strict=True)
+    ]
+    taps = range(x.rank, x.rank + len(sides))
+    return reduce(how, [patches(x, geometry, counts, fill)], taps).squeeze(*taps)
+
+
+def pooled_maximum(x: Array, sides: Sequence[Side], ceil: bool) -> Array:
+    return _pool(x, "max", sides, ceil, -math.inf)
+
+
+def pooled_mean(
+    x: Array, sides: Sequence[Side], ceil: bool, counts_padding: bool, divisor: int | None = None
+) -> Array:
+    y, scale = _pool(x, "sum", sides, ceil, 0.0), 1.0
+    if divisor is not None:
+        return mul(y, 1 / divisor)
+    for axis, (window, right) in enumerate(sides, -len(sides)):
+        if not ceil and (counts_padding or window.start == right == 0):
+            scale /= window.size
+            continue
+        left, right = (-window.start, right) if counts_padding else (0, 0)
+        ones = filled([x.shape[axis] + left + right], 1, x.dtype)
+        inside = dataclasses.replace(window, start=window.start + left, fill=0.0)
+        taps = reduce("sum", [windows(ones, 0, inside, y.shape[axis])], [1])
+        y = div(y, taps.reshape([-1, *[1] * (-1 - axis)]))
+    return y if scale == 1 else mul(y, scale)
 
 
 def max_pool(rank: int, x: Array, *options: Any) -> Array:
     size, stride, padding, dilation, ceil = options
-    return _pool(
-        x, "max", *_pool_geometry(x, rank, size, stride, padding, dilation, ceil, -math.inf)
-    )
+    return pooled_maximum(x, _sides(rank, size, stride, padding, dilation), ceil)
 
 
 def avg_pool(rank: int, x: Array, *options: Any) -> Array:
     size, stride, padding, ceil, counts_padding = options[:5]
     divisor = options[5] if rank > 1 else None
-    geometry, counts = _pool_geometry(x, rank, size, stride, padding, 1, ceil, 0.0)
-    y = _pool(x, "sum", geometry, counts)
-    if divisor is not None:
-        return mul(y, 1 / divisor)
-    scale = 1.0
-    for i, (window, count) in enumerate(zip(geometry, counts, strict=True)):
-        counted = -window.start if counts_padding else 0
-        if not ceil and (counts_padding or window.start == 0):
-            scale /= window.size
-            continue
-        ones = filled([x.shape[i - rank] + 2 * counted], 1, x.dtype)
-        inside = Window(window.size, window.stride, 1, window.start + counted, 0.0)
-        taps = reduce("sum", [windows(ones, 0, inside, count)], [1])
-        y = div(y, taps.reshape([-1, *[1] * (rank - 1 - i)]))
-    return y if scale == 1 else mul(y, scale)
+    return pooled_mean(x, _sides(rank, size, stride, padding, 1), ceil, counts_padding, divisor)
 
 
 @aten("pool")

@@ -1,6 +1,6 @@
 """Nearest and linear interpolation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -26,7 +26,7 @@ def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
 
 def _uneven(factor: Fraction | float) -> Exception:
     return unsupported(
-        f"resamples time by {float(factor):g}, which PyTorch's rounding makes irregular",
+        f"resamples time by {float(factor):g}, which rounding makes irregular",
         "use `repeat_interleave` or a whole factor, then a stride or pooling",
     )
 
@@ -37,12 +37,11 @@ def _nearest(at: np.ndarray, step: float, mode: str) -> np.ndarray:
     return (centres * np.float32(step)).astype(int)
 
 
-def _time_factor(size: Length, wanted: Size | None, scale: float | None) -> Fraction:
+def time_factor(size: Length, wanted: Size | None, scale: float | None) -> Fraction:
     if scale is not None:
-        factor, sizes = Fraction(scale).limit_denominator(1000), np.arange(_CHECKED_FRAMES)
-        if not np.array_equal(
-            np.floor(sizes * scale), sizes * factor.numerator // factor.denominator
-        ):
+        factor, sizes = Fraction(float(scale)).limit_denominator(1000), np.arange(_CHECKED_FRAMES)
+        rounded = np.floor(sizes.astype(np.result_type(scale, 1.0)) * scale)  # in its precision
+        if not np.array_equal(rounded, sizes * factor.numerator // factor.denominator):
             raise _uneven(scale)
         return factor
     assert wanted is not None
@@ -55,32 +54,62 @@ def _time_factor(size: Length, wanted: Size | None, scale: float | None) -> Frac
     return factor
 
 
-def _resize_time(x: Array, axis: int, factor: Fraction, mode: str, corners: bool) -> Array:
-    size, up = x.shape[axis], factor.numerator
+def _resized_count(size: Size, factor: Fraction) -> Size:
+    count = size * factor.numerator // factor.denominator
+    current().require(count - 1, "enough frames for one output", too_short=True)
+    return count
+
+
+def nearest_in_time(
+    x: Array, axis: int, factor: Fraction, source: Callable[[np.ndarray], np.ndarray]
+) -> Array:
+    """`source` tells which input each output copies, unless that lies beyond an end."""
+    (up, down), at = factor.as_integer_ratio(), np.arange(_CHECKED_FRAMES)
+    wanted = source(at).astype(int)
+    shift = int((wanted * up - at * down).max())
+    if not np.array_equal(wanted, (at * down + shift) // up):
+        raise _uneven(factor)
+    count = _resized_count(x.shape[axis], factor)
+    return shifted(repeat_interleave(x, up, axis), axis, shift, count, "replicate", down)
+
+
+def linear_in_time(x: Array, axis: int, factor: Fraction, centred: bool = True) -> Array:
+    """Frames are aligned at their centres, or else at their starts."""
+    size, (up, down) = x.shape[axis], factor.as_integer_ratio()
+    count = _resized_count(size, factor)
+    if up == 1:  # each output lies on one frame, or midway between two
+        window = Window(2 - down % 2, down, start=(down - 1) // 2) if centred else Window(1, down)
+        return mean(windows(x, axis, window, count), -1)
+    if down != 1:
+        raise _uneven(factor)
+    # Pair j makes the outputs that lie between frames j - 1 and j.
+    pairs = windows(x, axis, Window(2, start=-1, fill="replicate"), size + 1)
+    before, after = (select(pairs, -1, tap).unsqueeze(axis + 1) for tap in (0, 1))
+    places = (np.arange(up) - up // 2 + 0.5) / up + 0.5 if centred else np.arange(1, up + 1) / up
+    share = _along(places, axis + 1, x.rank + 1)
+    between = add(before * (1 - share), after * share).merge(axis, axis + 1)
+    return shifted(between, axis, up // 2 if centred else up - 1, count)
+
+
+def resize_time(x: Array, axis: int, factor: Fraction, mode: str, corners: bool) -> Array:
     if factor == 1:
         return x
     if corners:
         raise not_streamable(
             "places every frame by the total length (align_corners=True)", "use align_corners=False"
         )
-    down, count = factor.denominator, size * up // factor.denominator
-    current().require(count - 1, "enough frames for one output", too_short=True)
-    if mode != "linear":
-        at, half = np.arange(_CHECKED_FRAMES), down // 2 * (mode == "nearest-exact")
-        if not np.array_equal(_nearest(at, float(1 / factor), mode), (at * down + half) // up):
-            raise _uneven(factor)
-        return shifted(repeat_interleave(x, up, axis), axis, half, count, step=down)
-    if up == 1:  # each output lies on one frame, or midway between two
-        nearest = windows(x, axis, Window(2 - down % 2, down, start=(down - 1) // 2), count)
-        return mean(nearest, -1)
-    if down != 1:
-        raise _uneven(factor)
-    # Pair j makes the outputs that lie between frames j - 1 and j.
-    pairs = windows(x, axis, Window(2, start=-1, fill="replicate"), size + 1)
-    before, after = (select(pairs, -1, tap).unsqueeze(axis + 1) for tap in (0, 1))
-    share = _along((np.arange(up) - up // 2 + 0.5) / up + 0.5, axis + 1, x.rank + 1)
-    between = add(before * (1 - share), after * share).merge(axis, axis + 1)
-    return shifted(between, axis, up // 2, size * up)
+    if mode == "linear":
+        return linear_in_time(x, axis, factor)
+    return nearest_in_time(x, axis, factor, lambda at: _nearest(at, float(1 / factor), mode))
+
+
+def blend(x: Array, axis: int, source: np.ndarray) -> Array:
+    """The entries of a static axis at these fractional positions."""
+    last = x.static_size(axis, "resizes") - 1
+    low = source.astype(int).clip(max=last)
+    share = _along(source - low, axis, x.rank)
+    before, after = (take(x, axis, lift(index)) for index in (low, (low + 1).clip(max=last)))
+    return add(before * (1 - share), after * share)
 
 
 def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corners: bool) -> Array:
@@ -95,10 +124,7 @@ def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corn
         source = at * np.float32((size - 1) / max(count - 1, 1))
     else:
         source = ((at + half) * stride - half).clip(min=0)
-    low = source.astype(int).clip(max=size - 1)
-    share = _along(source - low, axis, x.rank)
-    before, after = (take(x, axis, lift(index)) for index in (low, (low + 1).clip(max=size - 1)))
-    return add(before * (1 - share), after * share)
+    return blend(x, axis, source)
 
 
 def resize(
@@ -109,7 +135,7 @@ def resize(
     for axis, scale in enumerate(scales, 2):
         size, wanted = x.shape[axis], sizes[axis - 2] if sizes else None
         if isinstance(size, Length):
-            x = _resize_time(x, axis, _time_factor(size, wanted, scale), mode, corners)
+            x = resize_time(x, axis, time_factor(size, wanted, scale), mode, corners)
         elif isinstance(wanted, Length):
             raise not_streamable("stretches a fixed axis to the input's length", "use `expand`")
         elif (count := wanted or int(size * scale)) != size:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
 from tickwise.ir import INDEX, Tensor, constant
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
@@ -17,6 +17,17 @@ from tickwise.ops.table import aten
 from tickwise.ops.windows import repeated_value
 
 Cell = Callable[..., Sequence[Array]]
+
+
+class FinalState(Refusal):
+    """What a recurrence over time holds after the last frame."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            NotStreamable,
+            "returns its final state, which is only known at the end",
+            "use its output sequence alone, as in `y, _ = rnn(x)`",
+        )
 
 
 def scan(cell: Cell, x: Array, initial: Sequence[Operand], reverse: bool = False) -> list[Array]:
@@ -89,7 +100,9 @@ aten("cummax")(lambda x, dim: _extreme(x, dim, -np.inf, p.maximum))
 aten("cummin")(lambda x, dim: _extreme(x, dim, np.inf, p.minimum))
 
 
-def _cell(kind: str, weight: Operand, bias: Operand | None, projection: Operand | None) -> Cell:
+def _cell(
+    kind: str, weight: np.ndarray, bias: np.ndarray | None, projection: Operand | None
+) -> Cell:
     """One step, given the input's share of the gates."""
 
     def plain(gates: Array, hidden: Array) -> list[Array]:
@@ -102,13 +115,24 @@ def _cell(kind: str, weight: Operand, bias: Operand | None, projection: Operand 
         new = p.tanh(given[2] + reset * own[2])
         return [new + update * (hidden - new)]
 
+    def gru_reset_first(gates: Array, hidden: Array) -> list[Array]:
+        def own(state: Array, start: int, stop: int) -> Array:
+            rows = slice(start * width, stop * width)
+            return linear(state, weight[rows], None if bias is None else bias[rows])
+
+        width, given = weight.shape[1], chunk(gates, 3, -1)
+        opening = chunk(own(hidden, 0, 2), 2, -1)
+        reset, update = (p.sigmoid(given[gate] + opening[gate]) for gate in (0, 1))
+        new = p.tanh(given[2] + own(reset * hidden, 2, 3))
+        return [new + update * (hidden - new)]
+
     def lstm(gates: Array, hidden: Array, memory: Array) -> list[Array]:
         admit, keep, new, show = chunk(linear(hidden, weight, bias) + gates, 4, -1)
         memory = p.sigmoid(keep) * memory + p.sigmoid(admit) * p.tanh(new)
         hidden = p.sigmoid(show) * p.tanh(memory)
         return [hidden if projection is None else linear(hidden, projection), memory]
 
-    cells: dict[str, Cell] = {"gru": gru, "lstm": lstm}
+    cells: dict[str, Cell] = {"gru": gru, "gru_reset_first": gru_reset_first, "lstm": lstm}
     return cells.get(kind, plain)
 
 
@@ -149,12 +173,8 @@ def recurrent(
             if x.time_axis != 0:
                 finals.append([select(state, 0, direction - 1) for state in states])
         x = cat(outputs, 2)
-    at_end = not_streamable(
-        "returns its final state, which is only known at the end",
-        "use its output sequence alone, as in `y, _ = rnn(x)`",
-    )
     last: list[Array | Refusal] = [stack(states, 0) for states in zip(*finals, strict=True)]
-    return [x.move(0, 1) if batch_first else x, *(last or [at_end] * len(initial))]
+    return [x.move(0, 1) if batch_first else x, *(last or [FinalState()] * len(initial))]
 
 
 def _layer_state(states: Array, index: int, x: Array) -> Operand:

@@ -37,6 +37,7 @@ class Primitive:
 
 PRIMITIVES: dict[str, Primitive] = {}
 ATEN: dict[str, Callable[..., Any]] = {}
+ONNX: dict[str, Callable[..., Any]] = {}  # the pointwise primitives, by their names in ONNX
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -1,0 +1,64 @@
+"""Reading frames by computed indices, which is how exporters spell `unfold` on time."""
+
+import numpy as np
+
+from tickwise.errors import Refusal, not_streamable
+from tickwise.ir import Tensor, Window
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, lift
+from tickwise.ops.builder import current
+from tickwise.ops.gather import take
+from tickwise.ops.pointwise import CAST
+from tickwise.ops.windows import windows
+
+
+def _irregular() -> Refusal:
+    return not_streamable(
+        "picks frames from all of time", "index with `start + step * arange(n)`, or slice"
+    )
+
+
+def _as_line(index: Tensor) -> tuple[int, np.ndarray]:
+    """`step` and `offsets`, where frame `j` of the index is `j * step + offsets`."""
+    if index.value is not None and index.dtype.kind == "i":
+        return 0, index.value[0]
+    node = current().producers.get(index)
+    if node is None or index.dtype.kind != "i":
+        raise _irregular()
+    match node.op, [_as_line(x) for x in node.inputs]:
+        case (primitives.POSITION, []):
+            return 1, np.zeros((), int)
+        case ("add", [(a, first), (b, second)]):
+            return a + b, first + second
+        case ("sub", [(a, first), (b, second)]):
+            return a - b, first - second
+        case ("mul", [(step, offsets), (0, by)] | [(0, by), (step, offsets)]) if np.ptp(by) == 0:
+            return step * int(by.flat[0]), offsets * by
+        case (primitives.RESHAPE, [(step, offsets)]):
+            return step, offsets.reshape(index.frame)
+        case (primitives.TRANSPOSE, [(step, offsets)]):
+            return step, offsets[None].transpose(node.attrs["order"])[0, ...]
+        case (op, [(step, offsets)]) if op in (primitives.EXPAND, primitives.REPEAT, CAST):
+            return step, np.broadcast_to(offsets, index.frame)
+    raise _irregular()
+
+
+def take_frames(x: Array, axis: int, index: Array) -> Array:
+    """Replace the time axis by the axes of an index that moves along it at an even pace."""
+    step, offsets = _as_line(index.tensor)
+    if step <= 0 or offsets.min() < 0:
+        raise _irregular()
+    first, reach = int(offsets.min()), int(np.ptp(offsets))
+    gap = int(np.gcd.reduce((offsets - first).ravel())) or 1
+    window, count = Window(reach // gap + 1, step, gap, first), index.frames
+    spare = x.shape[axis] - first - (count - 1) * step - window.span
+    current().require(spare, "enough frames for its indices", too_short=True)
+    y, taps = windows(x, axis, window, count), (offsets - first) // gap
+    if np.array_equal(taps.ravel(), np.arange(window.size)):
+        y = y.split(-1, *taps.shape)
+    else:
+        y = take(y, x.rank, lift(taps))
+    # The index's own axes are now `axis`, for its time, and the last ones.
+    sources = [y.axes[axis], *y.axes[x.rank :]]
+    replaced = [sum((sources[physical] for physical in group), ()) for group in index.axes]
+    return Array(y.tensor, (*y.axes[:axis], *replaced, *y.axes[axis + 1 : x.rank]))
