@@ -95,7 +95,7 @@ def _times(a: Size, b: Size) -> Size:
 
 
 def product(factors: Sequence[Size]) -> Size:
-    return functools.reduce(_times, factors, 1)
+    return functools.reduce(_times, [1, *factors])
 
 
 def _truncated(top: Size, bottom: Size) -> Size:

@@ -85,7 +85,8 @@ def check_broadcast(*shapes: Sequence[Size]) -> None:
 
 
 @functools.cache
-def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
+def schema_of(op: str, opset: int) -> Any:
+    """None for an op that this opset lacks."""
     try:
         return onnx.defs.get_schema(op, opset)
     except (onnx.defs.SchemaError, TypeError):
@@ -120,7 +121,6 @@ class Call:
     @classmethod
     def of(cls, node: onnx.NodeProto, opset: int, inputs: Sequence[Any], file: File) -> "Call":
         schema = schema_of(node.op_type, opset)
-        assert schema is not None
         formals, declared = schema.inputs, schema.attributes
         check(schema.min_input <= len(inputs) <= schema.max_input, f"has {len(inputs)} inputs")
         count = len(node.output)

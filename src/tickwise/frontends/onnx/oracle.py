@@ -61,12 +61,12 @@ def offline(
         import onnxruntime
     except ImportError as cause:
         raise Unsupported("checking an ONNX file needs `pip install onnxruntime`") from cause
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, _FATAL_ONLY
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, _FATAL_ONLY
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         model = _cut_model(walk).SerializeToString()
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
     except Exception as cause:  # its errors share no base class
         raise BadInput(
             f"ONNX Runtime cannot load {walk.file.path} to check with: {cause}"

@@ -1,5 +1,6 @@
 """What the onnx package knows about single nodes: their result's shape, value and definition."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from tickwise.frontends.onnx.call import Call, check, check_size, schema_of
 from tickwise.frontends.onnx.file import Invalid, dtype_of
 from tickwise.frontends.onnx.values import Parts, element_type, shape_of
 from tickwise.ir import Length, Size
+from tickwise.ops.array import static
 
 _LARGEST_SHAPE_TENSOR = 64
 # Their reference forms loop in Python, or can make far more than their shape rule tells.
@@ -53,7 +55,6 @@ def result_types(call: Call) -> list[tuple[list[Size], np.dtype[Any]] | None]:
     lengths: dict[Length, str] = {}
     node, given = _standalone(call), [(f"x{i}", x) for i, x in enumerate(call.inputs)]
     schema = schema_of(call.op, call.opset)
-    assert schema is not None
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema,
@@ -111,7 +112,7 @@ def fold(call: Call) -> list[Any]:
         return evaluate(call, call.inputs)
     given, types = sum(x.size for x in call.inputs if x is not None), result_types(call)
     for shape, _ in filter(None, types):
-        if not 0 <= np.prod(shape, dtype=float) <= given:
+        if not 0 <= math.prod(static(shape)) <= given:
             check_size(shape)
     results = evaluate(call, call.inputs)
     for index, (y, expected) in enumerate(zip(results, types, strict=True)):
@@ -122,13 +123,13 @@ def fold(call: Call) -> list[Any]:
 
 
 def has_definition(call: Call) -> bool:
-    schema: Any = schema_of(call.op, call.opset)
+    schema = schema_of(call.op, call.opset)
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def definition(call: Call) -> onnx.FunctionProto | None:
     """The op in terms of other ops, if ONNX defines it so."""
-    schema: Any = schema_of(call.op, call.opset)
+    schema = schema_of(call.op, call.opset)
     fixed = [v for v in schema.function_opset_versions if v <= call.opset]
     by_context = [v for v in schema.context_dependent_function_opset_versions if v <= call.opset]
     if by_context:
@@ -143,7 +144,7 @@ def definition(call: Call) -> onnx.FunctionProto | None:
         return None
     if not body:
         return None
-    function = onnx.FunctionProto.FromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
     defaults = (each.default_value for each in schema.attributes.values())
     function.attribute_proto.extend(value for value in defaults if value.type)
     return function

@@ -95,7 +95,8 @@ def _largest_in(value: Any) -> int:
 
 def _largest_number(steps: Sequence[Slot]) -> int:
     """A hint at the widest window that the steps could describe."""
-    largest, scales = 0, {}
+    largest = 0
+    scales: dict[Slot, int] = {}
     for step in steps:
         sources = _sources(step)
         scale = scales[step] = max((scales[source] for source in sources), default=1)

@@ -22,15 +22,11 @@ def _operands(call: Call) -> list[Array]:
     return arrays
 
 
-def _plainly(op: str, function: Callable[..., Any]) -> None:
-    lowers(op)(lambda call: function(*_operands(call)))
-
-
 def _sum(*terms: Array) -> Array:
     return functools.reduce(p.add, terms)
 
 
-for _op, _function in {
+_PLAIN: dict[str, Callable[..., Any]] = {
     **ONNX,
     **{op: ATEN[op.lower()] for op in "Expm1 HardSwish IsNaN Log1p Mish Reciprocal".split()},
     **{op: ATEN[op.lower()] for op in ("Relu", "Sign", "Softplus")},
@@ -42,8 +38,9 @@ for _op, _function in {
     "Softsign": lambda x: x / (1 + p.absolute(x)),
     "Sum": _sum,
     "Where": p.where,
-}.items():
-    _plainly(_op, _function)
+}
+for _op, _function in _PLAIN.items():
+    lowers(_op)(lambda call, function=_function: function(*_operands(call)))
 
 _WITH_ATTRIBUTES: dict[str, Callable[[Array, Call], Any]] = {
     "Cast": lambda x, call: p.cast(x, computed_dtype(dtype_of(call["to"]))),

@@ -183,7 +183,7 @@ def _joined(values: Sequence[Any], axis: int) -> Any:
         for other, sizes in enumerate(zip(shape_of(kept[0]), shape_of(x), strict=True)):
             if other != axis:
                 same_size(*sizes, "its inputs")
-    parts = [x if isinstance(x, shapes.FirstFrames) else as_array(x) for x in kept]
+    parts: list[Any] = [x if isinstance(x, shapes.FirstFrames) else as_array(x) for x in kept]
     if len(parts) < 2:
         return (parts or values)[0]
     return (held_back_lowering("cat", parts) or shapes.cat)(parts, axis)
@@ -230,7 +230,7 @@ def _sliced(x: Array, axis: int, start: Size, end: Size, step: int) -> Array | E
 
 
 @lowers("Slice")
-def slice_axes(call: Call) -> Array | Empty:
+def slice_axes(call: Call) -> Any:
     x: Any = call.array()
     starts, ends = call.sizes("starts") or [], call.sizes("ends") or []
     axes = call.axes(x.rank) or checked_axes(range(len(starts)), x.rank)

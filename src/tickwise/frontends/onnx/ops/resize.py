@@ -50,7 +50,7 @@ def _static_source(placement: str, scale: np.float32, size: int, count: int) -> 
     if placement == "align_corners":
         return at * np.float32(size - 1) / np.float32(count - 1)
     shift = size / 2 * (1 - count / (size * float(scale))) * (placement == "half_pixel_symmetric")
-    return _source(placement, scale, at) + np.float32(shift)
+    return np.asarray(_source(placement, scale, at) + np.float32(shift))
 
 
 def _over_time(call: Call, x: Array, axis: int, factor: Fraction, scale: np.float32) -> Array:

@@ -1,7 +1,7 @@
 """Padding, convolution and pooling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tickwise.ops.pointwise import absolute
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
-def _padded(x: Array, sides: dict[int, tuple[Size, Size]], *how: Any) -> Array:
+def _padded(x: Array, sides: Mapping[int, tuple[Size, Size]], *how: Any) -> Array:
     amounts = [n for axis in reversed(range(x.rank)) for n in sides.get(axis, (0, 0))]
     return windows.pad(x, amounts, *how)
 
