@@ -41,7 +41,8 @@ SPECIAL = [
 
 def test_every_pointwise_primitive_has_a_case():
     table = {name for name, op in PRIMITIVES.items() if op.role is Role.POINTWISE}
-    assert table - {*UNARY.split(), *BINARY.split()} == {"at_least", "at_most", "cast", "where"}
+    others = {"at_least", "at_most", "cast", "where", "round_to_half"}
+    assert table - {*UNARY.split(), *BINARY.split()} == others
 
 
 def test_pointwise_functions_are_accurate_value_by_value(backend):

@@ -9,7 +9,7 @@ from tickwise.errors import CaptureError, Refusal, not_streamable
 from tickwise.ir import BOOL, FLOAT, INDEX, Length, Size, Tensor
 from tickwise.ops.array import Array, Axes, Operand
 
-_CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
+_CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 def common_dtype(operands: Sequence[Operand]) -> np.dtype[Any]:

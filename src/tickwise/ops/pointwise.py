@@ -59,7 +59,7 @@ def pointwise(
     @aten(*((name,) if spelled is None else spelled))
     def apply(*operands: Operand) -> Array:
         dtype = BOOL if takes == "bools" else common_dtype(operands)
-        if takes == "floats" and dtype.kind != "f":
+        if takes == "floats" and dtype.kind not in "fc":
             dtype = FLOAT
         return _apply(name, [cast(x, dtype) for x in operands], gives or dtype)
 

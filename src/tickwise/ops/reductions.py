@@ -33,7 +33,8 @@ def _axes(x: Array, dims: Any, doing: str) -> list[int]:
 def reduce(how: Reduction, factors: Sequence[Operand], axes: Sequence[int]) -> Array:
     """Reduce one operand, or the product of two; the reduced axes stay, with size 1."""
     dtype = common_dtype(factors)
-    dtype = FLOAT if dtype == BOOL else dtype if dtype.kind == "f" else INDEX
+    if dtype.kind not in "fc" and dtype != np.uint64:
+        dtype = FLOAT if dtype == BOOL else INDEX
     tensors, groups = align([p.cast(x, dtype) for x in factors])
     reduced = [physical for axis in axes for physical in groups[axis]]
     if 0 in reduced:

@@ -1,11 +1,12 @@
 """Byte offsets for every buffer: in the scratch arena, the weights, and a stream's state."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tickwise.backends.c.lowering import Function
 from tickwise.backends.c.places import Buffer, Space
-from tickwise.backends.c.steps import buffers_of
+from tickwise.backends.c.steps import Loop, Step, buffers_of
 from tickwise.passes.memory import ALIGNMENT, Lifetime, aligned, plan
 
 SLACK = 64  # a vector load may run this far past the last element
@@ -18,14 +19,32 @@ class Layout:
     scratch_bytes: int
     weight_bytes: int
     state_bytes: int
+    functions: tuple[Function, ...]
 
     @property
     def weights(self) -> list[Buffer]:
         return [buffer for buffer in self.offsets if buffer.space is Space.WEIGHTS]
 
 
-def _lifetimes(function: Function) -> dict[Buffer, Lifetime]:
-    uses = [function.inputs, *map(buffers_of, function.steps), function.outputs]
+def _uses(steps: Sequence[Step], elsewhere: set[Buffer]) -> list[list[Buffer]]:
+    """The buffers that each call needs. A loop needs throughout those that it does not own."""
+    each = [buffers_of(step) for step in steps]
+    users = Counter(buffer for buffers in each for buffer in set(buffers))
+    uses = []
+    for step, buffers in zip(steps, each, strict=True):
+        if isinstance(step, Loop):
+            held = [buffer for buffer in buffers if users[buffer] > 1 or buffer in elsewhere]
+            inner = _uses(step.body, set(held)) or [[]]
+            uses += [used + held * (at in (0, len(inner) - 1)) for at, used in enumerate(inner)]
+        else:
+            uses.append(buffers)
+    return uses
+
+
+def lifetimes(function: Function) -> dict[Buffer, Lifetime]:
+    """Of the scratch buffers. Moment 0 is before the first step."""
+    ends = {*function.inputs, *function.outputs}
+    uses = [function.inputs, *_uses(function.steps, ends), function.outputs]
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for moment, buffers in enumerate(uses):
@@ -48,7 +67,7 @@ def lay_out(functions: Sequence[Function], state: Sequence[Buffer]) -> Layout:
     offsets: dict[Buffer, int] = {}
     scratch_bytes = 0
     for function in functions:
-        placed, size = plan(_lifetimes(function))
+        placed, size = plan(lifetimes(function))
         offsets.update(placed)
         scratch_bytes = max(scratch_bytes, size)
     # In the order of use, so that the hardware prefetcher runs ahead from layer to layer.
@@ -58,4 +77,4 @@ def lay_out(functions: Sequence[Function], state: Sequence[Buffer]) -> Layout:
     )
     weight_bytes = _in_a_row((b for b in used if b.space is Space.WEIGHTS), offsets, weight_bytes)
     state_bytes = _in_a_row(sorted(state, key=lambda buffer: buffer.nbytes), offsets, _CLOCK_BYTES)
-    return Layout(offsets, scratch_bytes + SLACK, weight_bytes + SLACK, state_bytes)
+    return Layout(offsets, scratch_bytes + SLACK, weight_bytes + SLACK, state_bytes, (*functions,))

@@ -39,7 +39,7 @@ class Storage:
     def buffer(self, x: Tensor) -> Buffer:
         if x not in self.buffers:
             space = Space.WEIGHTS if x.kind is Kind.CONSTANT else Space.STATE
-            self.buffers[x] = Buffer(space, x.dtype, x.frame_size, x.value)
+            self.buffers[x] = Buffer(space, x.dtype, x.frame_size, x.value, tensor=x)
         return self.buffers[x]
 
     def ring(self, node: Node) -> Buffer:
@@ -66,7 +66,7 @@ class Lowering:
 
     def scratch(self, x: Tensor, shape: Sequence[int] | None = None) -> Place:
         shape = shape or self.shape(x)
-        return Place.dense(Buffer(Space.SCRATCH, x.dtype, math.prod(shape)), shape)
+        return Place.dense(Buffer(Space.SCRATCH, x.dtype, math.prod(shape), tensor=x), shape)
 
     def place(self, x: Tensor) -> Place:
         if x not in self.places:
@@ -84,16 +84,25 @@ class Lowering:
     def kernel(self) -> Kernel:
         return Kernel(self.storage.target, self.batch, self.items)
 
-    def call(self, nodes: Sequence[Node], write: Callable[[Kernel], None]) -> None:
+    def call(
+        self,
+        nodes: Sequence[Node],
+        write: Callable[[Kernel], None],
+        tail: Tail | None = None,
+        operands: Sequence[Place] = (),
+    ) -> None:
+        """With a `tail`, `operands` are all that the kernel reads besides."""
         write(k := self.kernel())
         arguments = tuple(argument for _, _, argument in k.parameters.values())
-        working = [node for node in nodes if not renames(node)] or nodes
-        self.steps.append(Call(k.text(), arguments, tuple(working), k.note))
+        working = tuple(node for node in nodes if not renames(node)) or tuple(nodes)
+        elementwise, others = tuple(tail.places if tail else ()), tuple(x.buffer for x in operands)
+        self.steps.append(Call(k.text(), arguments, working, k.note, elementwise, others))
 
     def copy(self, source: Place, destination: Place, node: Node) -> Place:
         source = source.broadcast(destination.shape)
         if not source.holds_same(destination):
-            self.call([node], lambda k: pointwise.pointwise(k, pointwise.copy(source, destination)))
+            tail = pointwise.copy(source, destination)
+            self.call([node], lambda k: pointwise.pointwise(k, tail), tail)
         return destination
 
     def copied(self, x: Tensor, node: Node) -> Place:
@@ -153,7 +162,7 @@ class Lowering:
         node = group.head
         if node is None:
             tail = self.tail(group, escaping)
-            self.call(group.nodes, lambda k: pointwise.pointwise(k, tail))
+            self.call(group.nodes, lambda k: pointwise.pointwise(k, tail), tail)
         elif is_view(node):
             self.places[node.output] = self.view(node)
         elif node.op == primitives.DENSE:
@@ -165,7 +174,7 @@ class Lowering:
                 [self.place(x).broadcast(shape) for x in node.inputs],
                 self.tail(group, escaping),
             )
-            self.call(group.nodes, lambda k: reduce.reduce(k, node, factors, tail))
+            self.call(group.nodes, lambda k: reduce.reduce(k, node, factors, tail), tail, factors)
         elif node.op == primitives.CONCAT:
             self.destination(node.output)
             for x, part in self.parts(node):
@@ -246,7 +255,7 @@ class Lowering:
         x = self.per_row(self.place(node.inputs[0]), node.output)
         if x.literal is not None or dense.wants_copy(self.kernel(), node, x):
             x = self.copied(node.inputs[0], node)
-        self.call(group.nodes, lambda k: dense.dense(k, node, x, tail))
+        self.call(group.nodes, lambda k: dense.dense(k, node, x, tail), tail, [x])
 
     def attend(self, node: Node) -> None:
         def contiguous(place: Place) -> bool:

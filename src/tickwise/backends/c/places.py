@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.ir import Window
+from tickwise.ir import Tensor, Window
 
 
 class Space(enum.Enum):
@@ -28,6 +28,7 @@ class Buffer:
     data: np.ndarray | None = None  # of weights
     frame: int = 0  # a ring's elements per frame
     cursor: Buffer | None = None  # the scratch in which a step finds a ring's head
+    tensor: Tensor | None = None  # the one that it was made for
 
     @property
     def nbytes(self) -> int:

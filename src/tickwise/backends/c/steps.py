@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tickwise.backends.c.places import Buffer
+from tickwise.backends.c.places import Buffer, Place
 from tickwise.backends.c.writer import Argument, Pointer
 from tickwise.ir import Node
 
@@ -14,6 +14,9 @@ class Call:
     arguments: tuple[Argument, ...]
     nodes: tuple[Node, ...]
     note: str
+    # Places of the kernel's own shape: for each index, it loads them all before it stores any.
+    elementwise: tuple[Place, ...] = ()
+    other_buffers: tuple[Buffer, ...] = ()  # those that it uses in any other way
 
 
 @dataclass(frozen=True)
@@ -29,17 +32,18 @@ class Loop:
     header: str
     declarations: tuple[str, ...]
     body: tuple["Step", ...]
+    arguments: tuple[Argument, ...] = ()  # for the `{}` in the header
 
 
 Step: TypeAlias = Call | Mend | Loop
 
 
 def buffers_of(step: Step) -> list[Buffer]:
-    if isinstance(step, Loop):
-        return [buffer for inner in step.body for buffer in buffers_of(inner)]
     if isinstance(step, Mend):
         return []
     used = [argument.buffer for argument in step.arguments if isinstance(argument, Pointer)]
+    if isinstance(step, Loop):
+        return used + [buffer for inner in step.body for buffer in buffers_of(inner)]
     return used + [buffer.cursor for buffer in used if buffer.cursor is not None]
 
 

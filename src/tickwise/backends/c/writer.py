@@ -16,7 +16,13 @@ from tickwise.ir import BOOL
 # Each C expression counts through some axes of a place, outermost first.
 Index: TypeAlias = Sequence[tuple[str, Sequence[int]]]
 
-_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
+_C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "bool": "uint8_t",
+    "complex64": "float _Complex",
+    "complex128": "double _Complex",
+}
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
@@ -24,6 +30,11 @@ def c_type(dtype: np.dtype[Any]) -> str:
 
 
 def literal(value: float, dtype: np.dtype[Any]) -> str:
+    if dtype.kind == "c":
+        parts = (literal(part, np.finfo(dtype).dtype) for part in (value.real, value.imag))
+        return f"__builtin_complex({', '.join(parts)})"
+    if dtype.kind == "u" and value >= 2**63:
+        return f"{int(value)}ULL"
     if dtype.kind != "f":
         return "INT64_MIN" if value == -(2**63) else f"({c_type(dtype)})({int(value)}LL)"
     if not math.isfinite(value):

@@ -130,7 +130,12 @@ TW_INLINE double tw_floor_divide_real(double a, double b) {
   return b == 0 ? a / b : rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
 }
 
-#define TW_BY_TYPE(a, real, integer) _Generic(a, float: real, double: real, default: integer)
-#define tw_fmod(a, b) TW_BY_TYPE(a, fmod, tw_fmod_int)(a, b)
-#define tw_remainder(a, b) TW_BY_TYPE(a, tw_remainder_real, tw_remainder_int)(a, b)
-#define tw_floor_divide(a, b) TW_BY_TYPE(a, tw_floor_divide_real, tw_floor_divide_int)(a, b)
+TW_INLINE uint64_t tw_fmod_unsigned(uint64_t a, uint64_t b) { return b ? a % b : 0; }
+TW_INLINE uint64_t tw_divide_unsigned(uint64_t a, uint64_t b) { return b ? a / b : 0; }
+
+#define TW_BY_TYPE(a, real, integer, natural) \
+  _Generic(a, float: real, double: real, uint64_t: natural, default: integer)
+#define tw_fmod(a, b) TW_BY_TYPE(a, fmod, tw_fmod_int, tw_fmod_unsigned)(a, b)
+#define tw_remainder(a, b) TW_BY_TYPE(a, tw_remainder_real, tw_remainder_int, tw_fmod_unsigned)(a, b)
+#define tw_floor_divide(a, b) \
+  TW_BY_TYPE(a, tw_floor_divide_real, tw_floor_divide_int, tw_divide_unsigned)(a, b)

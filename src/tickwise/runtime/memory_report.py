@@ -1,0 +1,137 @@
+"""Where the native code keeps each tensor, and for how long."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tickwise.backends.c.layout import Layout, lifetimes
+from tickwise.backends.c.places import Buffer, Space
+from tickwise.backends.c.steps import buffers_of, calls_of
+from tickwise.errors import Error
+from tickwise.ir import Kind, Tensor
+from tickwise.passes.memory import aligned
+from tickwise.runtime.explain import printable, table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_KINDS = {
+    Space.WEIGHTS: Kind.CONSTANT,
+    Space.STATE: Kind.VARIABLE,
+    Space.RING: Kind.VARIABLE,
+    Space.SCRATCH: Kind.INTERMEDIATE,
+}
+_MOST_LABELS = 40
+
+
+@dataclass(frozen=True)
+class TensorMemory:
+    name: str
+    kind: str  # "constant", "variable" or "intermediate"; each kind has an arena of its own
+    nbytes: int
+    offset: int | None  # None: a literal, a view, or a value that stays in registers
+    live: tuple[int, int] | None  # an intermediate's first and last step
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """`print` it for a table."""
+
+    tensors: tuple[TensorMemory, ...]
+    peak_bytes: int  # the size of the intermediates' arena
+
+    def _bytes_of(self, kind: Kind) -> int:
+        return sum(x.nbytes for x in self.tensors if x.kind == kind.value)
+
+    @property
+    def constant_bytes(self) -> int:
+        return self._bytes_of(Kind.CONSTANT)
+
+    @property
+    def variable_bytes(self) -> int:
+        return self._bytes_of(Kind.VARIABLE)
+
+    @property
+    def live_bytes(self) -> int:
+        """The most that is live at one step, in whole cache lines. No plan can have a lower peak."""
+        totals: Counter[int] = Counter()
+        for x in self.tensors:
+            for step in range(x.live[0], x.live[1] + 1) if x.live else ():
+                totals[step] += aligned(x.nbytes)
+        return max(totals.values(), default=0)
+
+    def _summary(self) -> str:
+        return (
+            f"constants {self.constant_bytes:,} bytes, variables {self.variable_bytes:,}, "
+            f"intermediates {self.peak_bytes:,} at their peak"
+        )
+
+    def __str__(self) -> str:
+        def live(x: TensorMemory) -> str:
+            return "-" if x.offset is None else "{}-{}".format(*x.live) if x.live else "always"
+
+        rows = [
+            (x.name, x.kind, f"{x.nbytes:,}", live(x), "-" if x.offset is None else f"{x.offset:,}")
+            for x in self.tensors
+        ]
+        header = ("tensor", "kind", "bytes", "live", "offset")
+        return f"{table(header, rows, right=(2, 3, 4))}\n\n{self._summary()}"
+
+    def __repr__(self) -> str:
+        return f"<tickwise memory report: {self._summary()}>"
+
+    def chart(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """A box for each tensor, with steps across and bytes up; saved to `path` if given."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as missing:
+            raise Error("a chart needs matplotlib: `pip install tickwise[plot]`") from missing
+        figure = Figure(figsize=(10, 7), layout="constrained")
+        figure.suptitle(self._summary())
+        steps = max((x.live[1] for x in self.tensors if x.live), default=1) + 1
+        panels = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
+        for number, (kind, panel) in enumerate(zip(reversed(Kind), panels, strict=True)):
+            own = [x for x in self.tensors if x.kind == kind.value and x.offset is not None]
+            total = max(((x.offset or 0) + x.nbytes for x in own), default=0)
+            for rank, x in enumerate(sorted(own, key=lambda x: -x.nbytes)):
+                (first, last), bottom = x.live or (0, steps - 1), x.offset or 0
+                box = [(first, last + 1 - first)], (bottom, x.nbytes)
+                panel.broken_barh(*box, facecolor=f"C{number}", edgecolor="white", alpha=0.6)
+                if rank < _MOST_LABELS and x.nbytes > total / (8 if number else 24):
+                    label = first, bottom + x.nbytes / 2, f" {printable(x.name)}"
+                    panel.text(*label, va="center", size=7, clip_on=True, parse_math=False)
+            panel.set(ylabel=f"{kind.value}s (bytes)", xlim=(0, steps))
+        panels[-1].set_xlabel("step")
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+def memory_report(layout: Layout, names: Mapping[Tensor, str]) -> MemoryReport:
+    """Of the layout's first function. A buffer without a name takes that of its first user."""
+    function = layout.functions[0]
+    found: dict[Buffer, str] = {}
+    for call in calls_of(function.steps):
+        for buffer in buffers_of(call):
+            users = (node for node in call.nodes if buffer.tensor in (*node.outputs, *node.inputs))
+            found.setdefault(buffer, next(users, call.nodes[0]).source)
+    lives = lifetimes(function)
+    found |= {buffer: "input" for buffer in function.inputs if buffer in found}
+    tensors = [
+        TensorMemory(
+            (buffer.tensor and names.get(buffer.tensor)) or found.get(buffer, "input"),
+            _KINDS[buffer.space].value,
+            buffer.nbytes,
+            offset,
+            (lives[buffer].first, lives[buffer].last) if buffer in lives else None,
+        )
+        for buffer, offset in layout.offsets.items()
+        if buffer.nbytes and (buffer in lives or buffer.space is not Space.SCRATCH)
+    ]
+    tensors.sort(key=lambda x: (x.live or (-1, -1), x.kind, x.offset))
+    peak = max((aligned((x.offset or 0) + x.nbytes) for x in tensors if x.live), default=0)
+    return MemoryReport(tuple(tensors), peak)
