@@ -101,7 +101,7 @@ class Ir:
         """Trace `fn` once. Tensors and specs among the arguments become the graph's inputs."""
         if not (isinstance(fn, Module | functools.partial) or inspect.isroutine(fn)):
             raise TypeError(f"create_graph: expected a function or a Module, got {fn!r}")
-        name = getattr(fn, "__qualname__", type(fn).__qualname__)
+        name = str(getattr(fn, "__qualname__", type(fn).__qualname__))
         signature = inspect.signature(fn.build if isinstance(fn, Module) else fn)
         try:
             bound = signature.bind(*args, **kwargs)

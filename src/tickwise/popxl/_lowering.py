@@ -93,20 +93,25 @@ class _Lowering:
         return from_order(x, None)
 
     def run(self, builder: Builder) -> Lowered:
-        main, before = self.program.main_graph, dict[Hashable, Array]()
-        resident = [t._home if isinstance(t._home, Tensor) else t for t in main.variables]
-        resident = [t for t in resident if getattr(t, "_home", None) is None]
-        buffers = {t._home[0]: 0 for t in main.variables if isinstance(t._home, tuple)}
-        for table, uses in {**transfer_counts(main), **buffers}.items():
+        main, state = self.program.main_graph, self.tables.values
+        tables, before = transfer_counts(main), dict[Hashable, Array]()
+        cells: _Cells = {}
+        for t in main.variables:
+            if isinstance(t._home, tuple):
+                tables.setdefault(t._home[0], 0)
+            else:
+                own = t if t._home is None else t._home
+                before[own] = self.variable(own, own.id, own.shape, own.spec)
+                cells[own] = _Value(before[own])
+        resident = dict(cells)
+        for table, uses in tables.items():
             name, entries, spec = _table_layout(table, uses, self.program.num_host_transfers)
             x = before[table] = self.variable(table, name, (entries, *spec.shape), spec)
             is_read = isinstance(table, HostToDeviceStream | RemoteBuffer)
-            self.tables.values[table] = x if is_read else filled(x.shape, 0, x.dtype)
-            self.tables.values[Cursor(table)] = lift(0)
-        cells: _Cells = {t: _Value(self.variable(t, t.id, t.shape, t.spec)) for t in resident}
-        before.update({t: cells[t].read() for t in resident})
+            state[table] = x if is_read else filled(x.shape, 0, x.dtype)
+            state[Cursor(table)] = lift(0)
         self.graph(main, cells)
-        after = {**self.tables.values, **{t: cells[t].read() for t in resident}}
+        after = state | {t: cell.read() for t, cell in resident.items()}
         changed = [key for key, x in before.items() if after[key] is not x]
         graph = builder.graph(
             [*self.variables.values()], [after[key].in_order() for key in changed]

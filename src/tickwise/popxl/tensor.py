@@ -153,7 +153,7 @@ class Tensor:
     def _like(self, other: Any) -> Tensor:
         return other if isinstance(other, Tensor) else constant(other, self.dtype)
 
-    def __iadd__(self, other: Any) -> Self:
+    def __iadd__(self, other: Any) -> Self:  # type: ignore[misc]
         _ops().add_(self, self._like(other))
         return self
 

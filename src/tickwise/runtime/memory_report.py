@@ -57,7 +57,7 @@ class MemoryReport:
 
     @property
     def live_bytes(self) -> int:
-        """The most that is live at one step, in whole cache lines. No plan can have a lower peak."""
+        """The most that is live at one step, in whole cache lines: a lower bound on the peak."""
         totals: Counter[int] = Counter()
         for x in self.tensors:
             for step in range(x.live[0], x.live[1] + 1) if x.live else ():

@@ -12,6 +12,7 @@ from tickwise.ops import pointwise as p
 from tickwise.ops import reductions
 from tickwise.ops.array import Array, static
 from tickwise.ops.gather import flip
+from tickwise.ops.primitives import Reduction
 from tickwise.ops.reductions import reduce
 from tickwise.ops.routines import argsort, put
 from tickwise.ops.shapes import narrow
@@ -111,7 +112,7 @@ def lamb_square(t: Tensor) -> Tensor:
     return sumsquare(t)
 
 
-def _position_of(what: str, how: reductions.Reduction, t: Tensor, dim: int, keep: bool) -> Tensor:
+def _position_of(what: str, how: Reduction, t: Tensor, dim: int, keep: bool) -> Tensor:
     axis = axis_of(t.rank, dim)
     size = t.shape[axis]
 

@@ -41,7 +41,8 @@ _CUBIC = -0.75
 
 
 def _source_positions(size: int, scale: float, coordinates: str) -> np.ndarray:
-    at = np.arange(count := math.floor(size * scale))
+    count = math.floor(size * scale)
+    at: np.ndarray = np.arange(count)
     if coordinates == "asymmetric":
         return at / scale
     if count == 1 and coordinates != "half_pixel":

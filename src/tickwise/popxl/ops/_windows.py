@@ -157,7 +157,7 @@ def conv_transpose(
 
     def transposed(x: Array, w: Array) -> Array:
         operands = filled(shape, 0, x.dtype), w
-        return pull_back(lambda *pair: _convolve(*pair, slides, groups), operands, x, 0)
+        return pull_back(lambda a, b: _convolve(a, b, slides, groups), operands, x, 0)
 
     return compute("conv_transpose", transposed, t, weight, takes=FLOATS)
 

@@ -234,7 +234,7 @@ class _Backward:
     def through_call(self, op: Call) -> None:
         if op.count is not None:
             raise popart_exception(
-                f"cannot differentiate the repeat in {self.forward!r}; call its graph in a Python loop"
+                f"cannot differentiate the repeat in {self.forward!r}; use calls in a loop"
             )
         infos, inputs = [], [self.value(op.inputs[0])] if len(op.callees) == 2 else []
         sources: list[Sequence[Tensor | None]] = []
