@@ -205,6 +205,13 @@ def test_a_state_can_be_reset_copied_and_flushed_too_early(tmp_path):
     assert_equal(torch.cat([*parts, stream.flush()]), offline(model, x).flatten())
 
 
+def test_integer_ops_build_without_warnings(tmp_path):
+    model = Apply(lambda x: torch.maximum(x.byte().abs(), x.byte() // 3).float() + (x.int() > 2))
+    x = 50 * torch.rand(1, 9)
+    stream = Exported(tw.compile(model, x, backend="torch"), tmp_path)
+    assert_equal(stream.push(x), offline(model, x).flatten())
+
+
 def test_names_from_a_model_stay_text(tmp_path):
     model, x = nn.Sequential(), torch.randn(1, 1, 9)
     model.add_module("a */ #error ${name} ??/", nn.Conv1d(1, 1, 3))

@@ -24,6 +24,10 @@ class BadInput(Error, ValueError):
     """A wrong chunk, argument or file. The call that raised it changed nothing."""
 
 
+class OutOfMemory(Error, MemoryError):
+    """The process cannot get the memory for a program or a stream."""
+
+
 class Refusal(Exception):
     """Why one op cannot be lowered. The importer adds the place and reports all at once."""
 

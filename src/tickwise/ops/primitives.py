@@ -26,7 +26,6 @@ WINDOW = primitive("window", Role.WINDOW)
 UNFOLD = primitive("unfold", Role.UNFOLD)
 SCAN = primitive("scan", Role.SCAN)
 POSITION = primitive("position", Role.SOURCE)
-FRAME_COUNT = primitive("frame_count", Role.SOURCE)
 REPEAT = primitive("repeat", Role.SOURCE)
 REMEMBER = primitive("remember", Role.STATE)
 TAPS = primitive("taps", Role.STATE)
@@ -193,11 +192,6 @@ def scan(
 def position(frames: Length) -> Tensor:
     """The index of each frame."""
     return current().emit(POSITION, [], Tensor(frames, (), INDEX))
-
-
-def frame_count(frames: Length) -> Tensor:
-    """`frames`, in every frame. A stream reads it as huge until it knows its end."""
-    return current().emit(FRAME_COUNT, [], Tensor(frames, (), INDEX))
 
 
 def repeat(x: Tensor, frames: Size) -> Tensor:

@@ -14,7 +14,12 @@ MOST_AXES = 24
 MOST_PERIOD = 1 << 20  # units of T after which every stride is back in phase
 MOST_FRAMES = 1 << 24  # of a window, a pad or a delay, and of one tensor in a tick
 MOST_BYTES = 4 << 30  # of a stream's state, and of one tensor in a tick
+MOST_NESTING = 60  # of floors and maxima in a length, and of a result's structure
+MOST_TERMS = 1000  # of a length
+MOST_STREAMS = 1 << 22  # open at once in a pool
+MOST_THREADS = 1024
 _SHORTER = "use shorter windows, or a smaller `max_length`"
+_SIMPLER = "pad the input once, to a multiple of the total stride"
 
 
 def _at_most(found: int, most: int, what: str, fix: str, node: Node | None = None) -> None:
@@ -31,15 +36,16 @@ def _nodes(graph: Graph) -> Iterator[Node]:
                 yield from _nodes(value)
 
 
-def _parts(size: Size | None) -> Iterator[Length]:
+def _parts(size: Size | None, depth: int = 0) -> Iterator[Length]:
     """A length and those within it, innermost first."""
     if isinstance(size, Length):
+        _at_most(depth, MOST_NESTING, "levels of nesting in a length", _SIMPLER)
         for atom, _ in size.terms:
             match atom:
                 case Floor(numerator):
-                    yield from _parts(numerator)
+                    yield from _parts(numerator, depth + 1)
                 case Max(faster, slower):
-                    yield from (*_parts(faster), *_parts(slower))
+                    yield from (*_parts(faster, depth + 1), *_parts(slower, depth + 1))
         yield size
 
 
@@ -54,7 +60,10 @@ class _Lengths:
         if size in self.seen:
             return
         self.seen.add(size)
-        for part in _parts(size):
+        parts = list(_parts(size))
+        terms = sum(len(part.terms) for part in parts)
+        _at_most(terms, MOST_TERMS, "terms in a length", _SIMPLER, node)
+        for part in parts:
             for atom, _ in part.terms:
                 if isinstance(atom, Max) and atom.faster.rate < length.rate(atom.slower):
                     raise Unsupported("the model has a length whose terms are out of order")

@@ -13,7 +13,6 @@ from tickwise.ir import (
     Fill,
     Graph,
     Kind,
-    Length,
     Node,
     Size,
     Tensor,
@@ -41,7 +40,7 @@ class Edges:
 
 @dataclass(frozen=True)
 class StepGraph:
-    step: Graph  # (tick, T or `no_end`, *streamed inputs) -> outputs
+    step: Graph  # (tick, *streamed inputs) -> outputs
     setup: Graph  # fixed inputs -> the first value of each of `variables`
     variables: tuple[Tensor, ...]
     timing: Timing
@@ -51,7 +50,7 @@ class StepGraph:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.step.inputs[2:]
+        return self.step.inputs[1:]
 
     @cached_property
     def histories(self) -> list[Node]:
@@ -116,7 +115,7 @@ class _Streamifier:
     def __init__(self, graph: Graph, timing: Timing) -> None:
         self.graph, self.timing = graph, timing
         self.builder = Builder()
-        self.tick, self.end = Tensor(1, (), INDEX), Tensor(1, (), INDEX)
+        self.tick = Tensor(1, (), INDEX)
         self.producers = {y: node for node in graph.nodes for y in node.outputs}
         self.readers = graph.readers()
         self.versions: dict[tuple[Tensor, int], Tensor] = {}  # by offline tensor and delay
@@ -139,7 +138,7 @@ class _Streamifier:
                 if y.frames is not None and y not in timing.elastic:
                     self.convert(node, timing.delays[y])
             outputs = [self.version(y, timing.delays[y]) for y in graph.outputs]
-        step = self.builder.graph([self.tick, self.end, *inputs], outputs)
+        step = self.builder.graph([self.tick, *inputs], outputs)
         used = {x for node in step.nodes for x in node.inputs}
         variables = tuple(variable for variable in self.first_values if variable in used)
         setup = Graph(
@@ -273,7 +272,8 @@ class _Streamifier:
         return self.histories[x, repr(fill)]
 
     def positions(self, per_tick: int, delay: int) -> Tensor:
-        first = primitives.reshape((_Number(self.tick) * per_tick).tensor, (1,))
+        scaled = [self.tick, constant(np.array(per_tick, INDEX))]
+        first = primitives.reshape(primitives.framewise("mul", scaled, (), INDEX), (1,))
         offsets = constant(np.arange(per_tick, dtype=INDEX) - delay)
         row = primitives.framewise("add", [first, offsets], (per_tick,), INDEX)
         return self.builder.emit(primitives.RESHAPE, [row], Tensor(per_tick, (), INDEX))
@@ -282,11 +282,6 @@ class _Streamifier:
         y = node.output
         if node.op == primitives.POSITION:
             return self.positions(self.timing.per_tick(y), delay)
-        if node.op == primitives.FRAME_COUNT:
-            assert isinstance(y.frames, Length)
-            count = y.frames.at(_Number(self.end), _Number.maximum).tensor
-            row = primitives.expand(primitives.reshape(count, (1,)), (self.timing.per_tick(y),))
-            return self.builder.emit(primitives.RESHAPE, [row], self.like(y))
         return self.builder.emit(primitives.EXPAND, [self.version(node.inputs[0], 0)], self.like(y))
 
     def scan(self, node: Node, delay: int) -> list[Tensor]:
@@ -320,26 +315,3 @@ def _holding(body: Graph, sequences: int, source: str) -> Graph:
             for new, old in zip(body.outputs, body.inputs[sequences:], strict=True)
         ]
         return builder.graph([*body.inputs[:sequences], started, *body.inputs[sequences:]], outputs)
-
-
-@dataclass(frozen=True)
-class _Number:
-    """One integer per tick, with the arithmetic that evaluating a Length needs."""
-
-    tensor: Tensor
-
-    def apply(self, op: str, other: "_Number | int") -> "_Number":
-        right = other.tensor if isinstance(other, _Number) else constant(np.array(other, INDEX))
-        return _Number(primitives.framewise(op, [self.tensor, right], (), INDEX))
-
-    def __add__(self, other: "_Number | int") -> "_Number":
-        return self.apply("add", other)
-
-    def __mul__(self, other: int) -> "_Number":
-        return self.apply("mul", other)
-
-    def __floordiv__(self, other: int) -> "_Number":
-        return self.apply("floor_divide", other)
-
-    def maximum(self, other: "_Number | int") -> "_Number":
-        return self.apply("maximum", other)

@@ -142,8 +142,8 @@ def _pointwise(name: str, y: Tensor, operands: Sequence[Tensor]) -> None:
     _gives(y, _broadcast(operands), y.dtype if name == CAST else op.gives or dtype)
 
 
-def _rule(*ops: str) -> Callable[[Callable[..., None]], None]:
-    return lambda function: RULES.update(dict.fromkeys(ops, function))
+def _rule(op: str) -> Callable[[Callable[..., None]], None]:
+    return lambda function: RULES.update({op: function})
 
 
 @_rule(primitives.RESHAPE)
@@ -241,8 +241,8 @@ def _unfold(y: Tensor, x: Tensor, /) -> None:
     _gives(y, x.frame[1:], x.dtype)
 
 
-@_rule(primitives.POSITION, primitives.FRAME_COUNT)
-def _count(y: Tensor, /) -> None:
+@_rule(primitives.POSITION)
+def _position(y: Tensor, /) -> None:
     _need(y.frames is not None, "its output needs a time axis")
     _gives(y, (), INDEX)
 

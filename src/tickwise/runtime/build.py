@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tickwise.backends.c.engine import NativeEngine
 from tickwise.backends.engine import Engine
-from tickwise.errors import BadInput
+from tickwise.errors import BadInput, OutOfMemory
 from tickwise.ir.model import Model
 from tickwise.passes import limits
 from tickwise.passes.streamify import StepGraph, streamify
@@ -52,6 +52,15 @@ def frame_count(name: str, value: Any) -> int | None:
 
 
 def build(model: Model, options: Options, flavour: Flavour) -> Interface:
+    try:
+        return _build(model, options, flavour)
+    except OutOfMemory:
+        raise
+    except MemoryError as cause:
+        raise OutOfMemory("no memory to compile this model; try a smaller `max_length`") from cause
+
+
+def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
     limits.check_graph(model.graph)
     program = streamify(model.graph, schedule(model.graph))
     limits.check_step(program)

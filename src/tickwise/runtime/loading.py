@@ -3,7 +3,7 @@
 import os
 from typing import Any, Literal
 
-from tickwise.errors import BadInput, Error, Unsupported
+from tickwise.errors import BadInput, Error, OutOfMemory, Unsupported
 from tickwise.runtime import container, saved
 from tickwise.runtime.build import Options
 from tickwise.runtime.program import Program
@@ -28,6 +28,8 @@ def load(
         model, stored = saved.read(_contents(path))
     except OSError as cause:
         raise BadInput(f"{refusal}: {cause.strerror or cause}") from cause
+    except MemoryError:
+        raise OutOfMemory(f"{refusal}: no memory to read it") from None
     except (BadInput, Unsupported) as cause:
         raise BadInput(f"{refusal}: {cause}") from None
     options = Options.checked(
@@ -37,7 +39,7 @@ def load(
         return Program._built(model, options, None)
     except Unsupported as cause:
         raise BadInput(f"{refusal}: {cause}") from None
-    except (Error, OSError, ImportError, MemoryError):
+    except (Error, OSError, ImportError):
         raise
     except Exception as cause:  # a well-formed graph of a kind that no importer makes
         raise BadInput(f"{refusal}: its graph cannot be streamed ({cause!r:.120})") from cause

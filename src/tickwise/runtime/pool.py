@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from tickwise.backends.engine import PAST_LIMIT, Held
+from tickwise.backends.locks import new_lock
 from tickwise.errors import BadInput
 from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
+from tickwise.passes import limits
 from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
@@ -49,7 +50,7 @@ class Pool:
         self._ids = itertools.count()  # never reused, so that a closed id stays an error
         self._latest: tuple[list[int], np.ndarray] | None = None
         self._flavour = interface.flavour
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def open(self, *fixed: Any) -> int:
         """Start a stream, given the inputs that are fixed for it, and return its id."""
@@ -58,6 +59,11 @@ class Pool:
     def _open(self, fixed: Sequence[Any], held: Held | None) -> int:
         own = self._interface.fixed_inputs(fixed)
         with self._lock:
+            if len(self._handles) >= limits.MOST_STREAMS:
+                raise BadInput(
+                    f"a pool holds at most {limits.MOST_STREAMS:,} streams; "
+                    "close some, or open another pool"
+                )
             handle, stream = self._states.acquire(), next(self._ids)
             self._worker.start(handle, own)
             if held is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from tickwise.backends.c import export
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Model
-from tickwise.passes import timing
+from tickwise.passes import limits, timing
 from tickwise.runtime import atomic, explain, ports, saved
 from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
@@ -67,8 +67,10 @@ class Program:
 
     def pool(self, threads: int = 1) -> Pool:
         """An empty pool, whose pushes use up to `threads` cores."""
-        if not isinstance(threads, int) or threads < 1:
-            raise BadInput(f"threads: expected a positive int, got {threads!r}")
+        if not isinstance(threads, int) or not 0 < threads <= limits.MOST_THREADS:
+            raise BadInput(
+                f"threads: expected a positive int up to {limits.MOST_THREADS}, got {threads!r}"
+            )
         return Pool(self._interface, threads)
 
     def save(self, path: str | os.PathLike[str]) -> None:

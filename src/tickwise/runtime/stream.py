@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from tickwise.backends.engine import States
+from tickwise.backends.locks import new_lock
 from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports, snapshots
@@ -32,7 +32,7 @@ class Stream:
         self._flavour = interface.flavour
         self._routes = Routes(interface, self._worker)
         self._latest: tuple[Any, ...] = _NO_ROUTE  # of the latest push, if that was NumPy
-        self._lock = threading.RLock()  # so that Ctrl-C just after `acquire` cannot hang its thread
+        self._lock = new_lock()
         self._worker.start(self._handle, self._fixed)
 
     def push(self, *chunks: Any, out: Any = None) -> Any:

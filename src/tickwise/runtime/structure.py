@@ -10,6 +10,7 @@ import numpy as np
 
 from tickwise.errors import BadInput, Unsupported
 from tickwise.ir.serial import decode_float, deeper, expect
+from tickwise.passes.limits import MOST_NESTING
 
 Pack: TypeAlias = Callable[[Sequence[Any]], Any]
 
@@ -39,7 +40,12 @@ def describe(pack: Pack, count: int) -> Any:
     markers = [np.zeros(1) for _ in range(count)]
     numbers = {id(marker): number for number, marker in enumerate(markers)}
 
-    def described(value: Any) -> Any:
+    def described(value: Any, depth: int = 0) -> Any:
+        if depth > MOST_NESTING:
+            raise Unsupported(
+                f"cannot save a model whose result nests more than {MOST_NESTING} levels deep. "
+                "Fix: return a flatter one."
+            )
         if id(value) in numbers:
             return {"output": numbers[id(value)]}
         if value is None or isinstance(value, bool | int | str):
@@ -47,7 +53,7 @@ def describe(pack: Pack, count: int) -> Any:
         if isinstance(value, float):
             return {"float": repr(value)}
         if isinstance(value, tuple | list):
-            items = [described(item) for item in value]
+            items = [described(item, depth + 1) for item in value]
             if hasattr(value, "_fields"):
                 return {"tuple": items, "name": type(value).__name__, "fields": value._fields}
             return {"tuple" if isinstance(value, tuple) else "list": items}
@@ -61,7 +67,7 @@ def describe(pack: Pack, count: int) -> Any:
                 "Fix: return tensors in tuples, lists, dicts or dataclasses."
             )
         kind = "dict" if type(value) is dict else "record"
-        return {kind: [[described(key), described(item)] for key, item in pairs]}
+        return {kind: [[described(key), described(item, depth + 1)] for key, item in pairs]}
 
     return described(pack(markers))
 
@@ -69,14 +75,14 @@ def describe(pack: Pack, count: int) -> Any:
 def packer(description: Any, count: int) -> Pack:
     used: list[int] = []
 
-    def literal(value: Any) -> Any:
+    def literal(value: Any, depth: int = 0) -> Any:
         match value:
             case None | bool() | int() | str():
                 return value
             case {"float": str(text)}:
                 return decode_float(text)
-            case {"tuple": list(items)} if not any(type(item) is dict for item in items):
-                return tuple(map(literal, items))
+            case {"tuple": list(items)}:
+                return tuple(literal(item, deeper(depth)) for item in items)
         raise BadInput(f"expected a part of the result's structure, got {value!r:.40}")
 
     def made(value: Any, depth: int) -> Pack:

@@ -157,7 +157,7 @@ class _Emitter:
 
     def tables(self) -> Iterator[str]:
         program, offsets = self.program, self.layout.offsets
-        tick, end, *inputs = self.step.inputs
+        tick, *inputs = self.step.inputs
         yield "static const struct { int64_t unit_bytes, scratch, queue; } tw_inputs[] = {"
         for x, buffer, queue in zip(program.inputs, inputs, self.queues, strict=True):
             yield f"  {{{x.nbytes // program.timing.tick}, {offsets[buffer]}, {offsets[queue]}}},"
@@ -173,12 +173,10 @@ class _Emitter:
         for index, size in enumerate(program.output_lengths):
             yield f"  if (output == {index}) return {c_length(size, 'total')};"
         yield "  return 0;\n}\n"
-        yield "static void tw_tell_time(char *scratch, int64_t item, int64_t tick, int64_t end) {"
-        yield "  (void)scratch, (void)item, (void)tick, (void)end;"
-        used = {buffer for step in self.step.steps for buffer in buffers_of(step)}
-        for name, buffer in (("tick", tick), ("end", end)):
-            if buffer in used:
-                yield f"  ((int64_t *)(scratch + {offsets[buffer]}))[item] = {name};"
+        yield "static void tw_tell_time(char *scratch, int64_t item, int64_t tick) {"
+        yield "  (void)scratch, (void)item, (void)tick;"
+        if any(tick in buffers_of(step) for step in self.step.steps):
+            yield f"  ((int64_t *)(scratch + {offsets[tick]}))[item] = tick;"
         yield "}"
 
     def step_function(self) -> Iterator[str]:

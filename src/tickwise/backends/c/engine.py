@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from tickwise.backends.c.places import Buffer
 from tickwise.backends.c.target import Batch
 from tickwise.backends.c.team import Team
 from tickwise.backends.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use
+from tickwise.backends.locks import new_lock
 from tickwise.ir import Tensor
 from tickwise.passes.memory import ALIGNMENT, aligned
 from tickwise.passes.streamify import StepGraph
@@ -48,7 +48,7 @@ class Build:
         self.queues, self.variables = generated.queues, generated.variables
         self.library = compiler.load(found, generated.source)
         self.library.tw_advance.restype = ctypes.c_int64
-        self.weights = allocate(self.layout.weight_bytes, _HUGE_WEIGHTS)
+        self.weights = allocate(self.layout.weight_bytes, "the weights", _HUGE_WEIGHTS)
         generated.pack_weights(self.weights)
 
 
@@ -57,7 +57,7 @@ class NativeEngine:
         self._program, self._limit = program, limit
         self._batch = target.for_stream(program, chunk_units)
         self._builds: dict[Batch, Build] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._main = self._build(self._batch)
 
     def _build(self, batch: Batch) -> Build:
@@ -119,7 +119,9 @@ class NativeStates:
     def acquire(self) -> int:
         if not self._free:
             held = sum(slab.nbytes for slab in self._slabs)
-            slab = allocate(max(1, min(held, _SLAB_BYTES) // self._stride) * self._stride)
+            nbytes = max(1, min(held, _SLAB_BYTES) // self._stride) * self._stride
+            purpose = f"the state of stream {held // self._stride + 1:,}"
+            slab = allocate(nbytes, purpose, beside=held)
             self._slabs.append(slab)
             self._free += reversed(range(address(slab), address(slab) + slab.nbytes, self._stride))
         return self._free.pop()
@@ -179,7 +181,7 @@ class NativeWorker:
         self._states, self._build = states, states.build
         self._program = states.build.program
         library, nbytes = self._build.library, self._build.layout.scratch_bytes
-        self._scratch, *others = (allocate(nbytes, _HUGE_SCRATCH) for _ in range(threads))
+        self._scratch, *others = (allocate(nbytes, "a step", _HUGE_SCRATCH) for _ in range(threads))
         self._push: Callable[[object], int] = (
             Team(library, others).advance if others else library.tw_advance
         )

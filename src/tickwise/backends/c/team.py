@@ -10,6 +10,7 @@ import numpy as np
 from tickwise.backends.c import compiler
 from tickwise.backends.c.emit import header
 from tickwise.backends.c.memory import address
+from tickwise.errors import OutOfMemory
 
 
 class Team:
@@ -28,7 +29,7 @@ class Team:
         functions = self._model.tw_count, self._model.tw_run
         team = self._library.tw_team_start(*functions, blocks, ctypes.c_int64(count))
         if team is None:
-            raise MemoryError("no memory for a pool's threads")
+            raise OutOfMemory("no memory for a pool's threads")
         self._team, self._process = ctypes.c_void_p(team), os.getpid()
         # Not at exit, when a daemon thread may be in the middle of a push.
         weakref.finalize(self, _stop, self._library, self._team, self._process).atexit = False

@@ -106,9 +106,8 @@ class _Call:
             step.values[x] = w.each("Where", is_fresh, step.values[x], self.states[x])
         for node in program.histories:
             step.values[node.inputs[0]] = self.past(node.inputs[0])
-        clock = [step.frames(1, 0, self.ticks), w.expand(step.end, (self.ticks,))]
         streamed = [w.move_axis(x, axis, 0) for x, axis in pairs if axis is not None]
-        return step.run(program.step, [*clock, *streamed])
+        return step.run(program.step, [step.frames(1, 0, self.ticks), *streamed])
 
     def past(self, x: Tensor) -> Value:
         return self.states.get(x) or Value("", (0, *x.frame), x.dtype)

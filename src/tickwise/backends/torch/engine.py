@@ -198,9 +198,7 @@ class TorchStates:
             ]
             queues = [queue[len(part) :] for queue, part in zip(queues, taken, strict=True)]
             moment = Moment(tick, ticks, end, variables)
-            parts.append(
-                interpreter.run(program.step, [clock, torch.full_like(clock, end), *taken], moment)
-            )
+            parts.append(interpreter.run(program.step, [clock, *taken], moment))
         results = [
             torch.cat(pieces)[first + delay - state.tick * y.rows :][:count]
             for (y, delay, first), count, pieces in zip(

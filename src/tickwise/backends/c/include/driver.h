@@ -82,7 +82,7 @@ TW_INLINE void tw_feed(const tw_call *call, const tw_job *job, int64_t tick, int
              call->inputs[i] + (job->input_at + new_first - clock->received) * unit,
              (size_t)((new_stop - new_first) * unit));
   }
-  for (int64_t t = 0; t < ticks; t++) tw_tell_time(call->scratch, item + t, tick + t, clock->end);
+  for (int64_t t = 0; t < ticks; t++) tw_tell_time(call->scratch, item + t, tick + t);
 }
 
 /* Copies the frames that exist from the scratch items to the caller. */
