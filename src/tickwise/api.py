@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
+from tickwise.passes.verify import verify
 from tickwise.runtime import ports
 from tickwise.runtime.build import Options, frame_count
 from tickwise.runtime.program import Program
@@ -48,6 +49,7 @@ def compile(
         from tickwise.frontends import onnx
 
         imported = onnx.import_model(model, example, time_dim, max_length, inputs, outputs)
+        verify(imported.graph)  # the back ends trust a graph, and this one came from a file
     elif inputs is not None or outputs is not None:
         raise BadInput(
             "`inputs` and `outputs` name tensors of an ONNX file; pass a submodule instead"

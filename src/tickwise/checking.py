@@ -92,7 +92,13 @@ def check(model: Any, example: Any, **options: Any) -> Report:
     True
     """
     program = compile(model, example, **options)
-    inputs, offline = _offline(model, example, options)
+    return compare(program, *_offline(model, example, options))
+
+
+def compare(
+    program: Program, inputs: Example, offline: Callable[[Sequence[Any]], list[Any]]
+) -> Report:
+    """`offline` gives the list of right outputs for inputs like the example."""
     choices = random.Random(0)
     errors, lengths, failures = [0.0], [], []
     for trial in _trials(program, inputs, choices):

@@ -42,7 +42,8 @@ def import_model(
     try:
         return walk.model()
     except Error as refusal:
-        lines = [f"  - {cut}" for cut in possible_cuts(walk)]
-        if not lines:
-            raise
-        raise type(refusal)("\n".join([str(refusal), "possible cuts:", *lines])) from None
+        cuts = possible_cuts(walk)
+        lines = ["possible cuts:", *(f"  - {cut}" for cut in cuts)] if cuts else []
+        error = type(refusal)("\n".join([str(refusal), *lines]))
+        vars(error)["_cuts"] = cuts  # for the command line, which spells them as options
+        raise error from None

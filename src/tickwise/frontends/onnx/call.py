@@ -182,13 +182,16 @@ class Call:
             return list(value.tops.flat)
         if isinstance(value, Array) and value.tensor.value is None:
             raise not_streamable(
-                f"takes its `{key}` from the data", "compute sizes from shapes and constants alone"
+                "takes a size from the data", "compute sizes from shapes and constants alone"
             )
         return None if value is None else list(self.constant(key, "a size").ravel().tolist())
 
     def ints(self, key: int | str) -> list[int] | None:
         sizes = self.sizes(key)
-        return None if sizes is None else static(sizes)
+        if sizes is None:
+            return None
+        check(not any(isinstance(n, float) and not n.is_integer() for n in sizes), "needs integers")
+        return static([n if isinstance(n, Length) else int(n) for n in sizes])
 
     def integer(self, key: int | str, default: int = 0) -> int:
         values = [default] if self[key] is None else self.ints(key) or []

@@ -27,6 +27,7 @@ class Declared:
     name: str
     shape: tuple[int | None, ...] | None
     dtype: np.dtype[Any] | None
+    labels: tuple[str, ...] = ()  # the file's name for each axis, or ""
 
     def __str__(self) -> str:
         return "[" + ", ".join("?" if n is None else str(n) for n in self.shape or ()) + "]"
@@ -104,10 +105,11 @@ class Part:
         if stated is not None and stated.HasField("shape"):
             shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in stated.shape.dim)
         implied = self._implied_shape(name)
-        if implied is None or (shape is not None and len(shape) != len(implied)):
-            return Declared(name, shape, dtype)
-        merged = tuple(a or b for a, b in zip(shape or implied, implied, strict=True))
-        return Declared(name, merged, dtype or FLOAT)
+        if implied is not None and len(shape or implied) == len(implied):
+            shape = tuple(a or b for a, b in zip(shape or implied, implied, strict=True))
+            dtype = dtype or FLOAT
+        labels = tuple(str(dim.dim_param) for dim in stated.shape.dim) if stated else ()
+        return Declared(name, shape, dtype, labels or ("",) * len(shape or ()))
 
     def _implied_shape(self, name: str) -> tuple[int | None, ...] | None:
         weights = {tensor.name: tensor.dims for tensor in self.file.proto.graph.initializer}

@@ -1,5 +1,6 @@
 """What the onnx package knows about single nodes: their result's shape, value and definition."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -110,6 +111,8 @@ def fold(call: Call) -> list[Any]:
     """The outputs of a node whose inputs are all constants."""
     if any(isinstance(x, Parts) for x in call.inputs):
         return evaluate(call, call.inputs)
+    if call.op == "Range":  # runtimes also take its numbers as vectors of one
+        call = dataclasses.replace(call, inputs=tuple(x.squeeze() for x in call.inputs))
     given, types = sum(x.size for x in call.inputs if x is not None), result_types(call)
     for shape, _ in filter(None, types):
         if not 0 <= math.prod(static(shape)) <= given:

@@ -20,8 +20,8 @@ from tickwise.ops import pointwise as p
 from tickwise.ops import shapes
 from tickwise.ops.array import Array, known_value, lift, static
 from tickwise.ops.framing import take_frames
+from tickwise.ops.gather import gather as gather_entries
 from tickwise.ops.gather import take
-from tickwise.ops.reductions import total
 
 
 def _wrapped(index: np.ndarray, size: Any) -> np.ndarray:
@@ -74,21 +74,18 @@ def gather_nd(call: Call) -> Array:
 
 @lowers("GatherElements")
 def gather_elements(call: Call) -> Array:
-    """Each entry is compared with the index, so this suits short axes."""
     x, index = call.array(0, 1), call.array(1)
     check(index.rank == x.rank, f"indexes {shown(x.shape)} with {shown(index.shape)}")
     axis = call.axis(x.rank)
     size = x.static_size(axis, "picks frames from")
     for other, (own, wanted) in enumerate(zip(x.shape, index.shape, strict=True)):
-        if other != axis and isinstance(own, int) and isinstance(wanted, int) and wanted < own:
-            x = shapes.narrow(x, other, 0, wanted)
-        elif other != axis:
+        if other != axis and not (
+            isinstance(own, int) and isinstance(wanted, int) and wanted < own
+        ):
             same_size(own, wanted, "its data and indices")
-    check_size([*index.shape, size])
-    at = p.cast(index, INDEX).unsqueeze(-1)
-    chosen = p.eq(p.where(at < 0, at + size, at), np.arange(size))
-    entries = x.unsqueeze(-1).move(axis, -1).move(-2, axis)
-    return p.cast(total(p.where(chosen, entries, np.zeros((), x.dtype)), -1), x.dtype)
+    if index.tensor.value is not None:
+        return gather_entries(x, axis, _wrapped(known_value(index, "an index"), size))
+    return gather_entries(x, axis, p.where(index < 0, index + size, index))
 
 
 @lowers("ScatterND")
@@ -113,7 +110,7 @@ def scatter_nd(call: Call) -> Array:
 
 @lowers("OneHot")
 def one_hot(call: Call) -> Array:
-    index, depth = p.cast(call.array(), INDEX).unsqueeze(-1), int(call.integer("depth"))
+    index, depth = p.cast(call.array(), INDEX).unsqueeze(-1), call.integer("depth")
     values = call.constant("values", "a value")
     check(depth > 0 and values.shape == (2,), "needs a positive depth and two values")
     check_size([*index.shape, depth])

@@ -28,7 +28,8 @@ from tickwise.ops.array import Array, length_as_value, lift, static
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.gather import arange, take
-from tickwise.ops.pointwise import cast, where
+from tickwise.ops.pointwise import cast
+from tickwise.ops.table import ATEN
 from tickwise.ops.windows import filled
 
 
@@ -325,8 +326,5 @@ def move_blocks(call: Call) -> Array:
 
 @lowers("Trilu")
 def triangle(call: Call) -> Array:
-    x, diagonal = call.array(0, 2), call.integer("k")
-    rows, columns = static(x.shape[-2:])
-    offsets = np.arange(columns) - np.arange(rows)[:, None]
-    kept = offsets >= diagonal if call["upper"] else offsets <= diagonal
-    return where(kept, x, np.zeros((), x.dtype))
+    y: Array = ATEN["triu" if call["upper"] else "tril"](call.array(0, 2), call.integer("k"))
+    return y
