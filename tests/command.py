@@ -13,7 +13,7 @@ import soundfile
 import torch
 from law import offline
 
-from tickwise.cli import inputs, main, models
+from tickwise.cli import factories, inputs, main
 from tickwise.cli.formats import npy, table
 from tickwise.ir.model import Port
 
@@ -86,7 +86,7 @@ def start(command, **options):
 def offline_result(factory, frames):
     """Of a model in `nets.py`, on [frames, channels]."""
     x = torch.tensor(np.asarray(frames, np.float32).T[None])
-    return offline(models.load(f"nets.py:{factory}", None, None).model, x)
+    return offline(factories.call(f"nets.py:{factory}")[0], x)
 
 
 @contextlib.contextmanager

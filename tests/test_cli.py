@@ -13,7 +13,6 @@ from command import in_this_process  # noqa: F401
     ("command", "message"),
     [
         ("explain nets.py:halving", "--shape"),
-        ("explain nets.py:halving --shape 1,2,T", "positive sizes"),
         ("explain nets.py", "file.py:factory"),
         ("explain nets.py:absent", "no attribute 'absent'"),
         ("explain nets.py:not_a_model", "returned int"),

@@ -105,6 +105,14 @@ def test_other_forms_of_a_file_give_the_same_sound(given, form):
     np.testing.assert_allclose(given(SAME_SOUND[form])[0], SOUND, rtol=0, atol=2**-15)
 
 
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_24"])
+def test_the_byte_that_evens_a_wav_of_unknown_length_is_no_sample(given, subtype):
+    data = audio(subtype=subtype, sound=SOUND[:, 0])
+    assert len(data) % 2 == 0
+    found = given(sized(data, 0xFFFFFFFF, 0xFFFFFFFF))[0]
+    np.testing.assert_allclose(found, SOUND[:, :1], rtol=0, atol=2**-7)
+
+
 def test_an_empty_wav_is_not_read_on_into_its_metadata(given):
     data = with_chunks(audio(sound=SOUND[:0]), b"", b"LIST\4\0\0\0INFO")
     assert given(data)[0].shape == (0, 2)

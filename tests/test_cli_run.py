@@ -20,7 +20,7 @@ import torch
 from command import in_this_process, offline_result, pipe_of, read, start  # noqa: F401
 from law import assert_equal
 
-from tickwise.cli import jobs, models, outputs, plot
+from tickwise.cli import factories, jobs, outputs, plot
 from tickwise.cli.formats import npy, wav
 from tickwise.cli.formats.signal import Product
 from tickwise.ir import FLOAT
@@ -108,7 +108,16 @@ def test_a_failure_is_one_line_and_spares_the_output(tickwise, tmp_path, argumen
 
 
 @pytest.mark.parametrize(
-    "options", ["--raw s13", "--channels 2", "--sample-rate nan", "--columns a,,b", "--nonsense"]
+    "options",
+    [
+        "--raw s13",
+        "--channels 2",
+        "--sample-rate nan",
+        "--columns a,,b",
+        "--shape 1,2,T",
+        "--time-dim last",
+        "--outputs y",
+    ],
 )
 def test_wrong_usage_has_status_2(tickwise, options):
     assert tickwise(f"run nets.py:halving in.wav -o out.wav {options}").status == 2
@@ -158,7 +167,7 @@ def test_pad_reaches_a_length_that_the_model_takes(tickwise):
 
 
 def test_a_model_of_tokens_takes_whole_numbers_in_its_range(tickwise):
-    table = models.load("nets.py:tokens", None, None).model.weight.detach()
+    table = factories.call("nets.py:tokens")[0].weight.detach()
     for name, text in {"good": "3\n9\n0\n", "half": "3\n0.5\n", "high": "3\n10\n"}.items():
         Path(f"{name}.csv").write_text(text)
     err = tickwise("run nets.py:tokens good.csv half.csv high.csv -o out --to npy").err

@@ -10,7 +10,7 @@ from typing import Any
 import typer
 
 from tickwise import __version__
-from tickwise.cli import bench, cache, demo, inspect, messages, run
+from tickwise.cli import bench, cache, demo, inspect, messages, run, shipping
 from tickwise.errors import Error
 
 
@@ -42,7 +42,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, run.run, inspect.explain, inspect.check, bench.bench):
+_command: Callable[..., None]
+for _command in (
+    demo.demo,
+    run.run,
+    inspect.explain,
+    inspect.check,
+    bench.bench,
+    shipping.compile,
+    shipping.export,
+):
     app.command()(_stopping_at_a_closed_pipe(_command))
 
 _cache = typer.Typer(no_args_is_help=True, help="The cache of compiled code.")

@@ -1,5 +1,6 @@
 """`tickwise bench`: the time of a step, and where it goes."""
 
+import dataclasses
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 import typer
 
 from tickwise.backends.c.engine import NativeEngine
-from tickwise.cli import models
+from tickwise.cli import examples, models
+from tickwise.cli.options import AsJson, Request, taking_a_model
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
@@ -39,14 +41,14 @@ def step_seconds(
 
 
 def _profile(
-    program: Program, chunks: Sequence[Any], seconds: float, most_steps: float
+    program: Program, fixed: Sequence[Any], chunks: Sequence[Any], seconds: float, most_steps: float
 ) -> list[dict[str, Any]]:
     """Each kernel's share of the time spent in kernels."""
     engine = program._interface.engine
     if not isinstance(engine, NativeEngine):
         raise BadInput("--profile needs the native back end")
     states = engine.profiling_states()
-    step_seconds(Stream(program._interface, states, ()), chunks, seconds, most_steps)
+    step_seconds(Stream(program._interface, states, fixed), chunks, seconds, most_steps)
     cycles = states.profile
     return [
         {"layers": list(kernel.sources), "kernel": kernel.description, "share": float(share)}
@@ -54,36 +56,43 @@ def _profile(
     ]
 
 
+@taking_a_model
 def bench(
-    model: models.Model,
-    shape: models.Shape = None,
-    time_dim: models.TimeDim = None,
-    chunk: models.Chunk = None,
-    backend: models.Backend = "native",
-    max_length: models.MaxLength = None,
-    sample_rate: models.SampleRate = None,
+    request: Request,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
     profile: Annotated[bool, typer.Option("--profile", help="Show each kernel's share.")] = False,
-    as_json: models.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a push: median, p99, worst step, and with --sample-rate the real-time factor.
 
-    Without --chunk, a push is the fewest frames that always give output.
+    Without --chunk, a push is a .tick file's own chunk, or the fewest frames that
+    always give output.
     """
-    loaded = models.load(model, shape, time_dim)
-    program = loaded.compile(
-        chunk=chunk or 1, backend=backend, max_length=max_length, sample_rate=sample_rate
-    )
-    interface = program._interface
+    loaded = models.load(request)
+    if isinstance(loaded, models.Source):
+        loaded = dataclasses.replace(
+            loaded, request=dataclasses.replace(request, chunk=request.chunk or 1)
+        )
+    program = loaded.program()
+    interface, sample_rate = program._interface, program._sample_rate
     rates, limit = interface.program.input_rates, interface.model.limit
+    chunk = program._options.chunk if isinstance(loaded, models.Saved) else request.chunk
     units = -(-chunk // rates[0]) if chunk else interface.program.timing.tick
-    examples = [ports.as_flavour(x, None) for x in leaves(loaded.example)]
+    example = loaded.example if isinstance(loaded, models.Source) else examples.of(program)
+    pairs = [
+        (ports.as_flavour(x, None).astype(port.dtype).reshape(x.shape), port.time_axis)
+        for x, port in zip(leaves(example), interface.model.inputs, strict=True)
+    ]
+    fixed, streamed = (
+        [x for x, axis in pairs if axis is None],
+        [p for p in pairs if p[1] is not None],
+    )
     chunks = [
-        x.take(np.arange(units * rate), loaded.time_dim, mode="wrap").astype(port.dtype)
-        for x, rate, port in zip(examples, rates, interface.streamed, strict=True)
+        x.take(np.arange(units * rate), axis, mode="wrap")
+        for (x, axis), rate in zip(streamed, rates, strict=True)
     ]
     most_steps = np.inf if limit is None else limit.total // units
-    times = step_seconds(program.stream(), chunks, seconds, most_steps)
+    times = step_seconds(program.stream(*fixed), chunks, seconds, most_steps)
     frames, median = units * rates[0], float(np.median(times))
     result: dict[str, Any] = {
         "chunk": frames,
@@ -94,7 +103,7 @@ def bench(
         "real_time_factor": float(times.mean()) * sample_rate / frames if sample_rate else None,
     }
     if profile:
-        result["profile"] = _profile(program, chunks, seconds, most_steps)
+        result["profile"] = _profile(program, fixed, chunks, seconds, most_steps)
     print(json.dumps(result, indent=2) if as_json else _report(result))
 
 

@@ -5,26 +5,21 @@ import json
 
 import typer
 
-import tickwise as tw
 from tickwise.cli import models
+from tickwise.cli.options import AsJson, Request, taking_a_model
 from tickwise.runtime.explain import layers
 
 
+@taking_a_model
 def explain(
-    model: models.Model,
-    shape: models.Shape = None,
-    time_dim: models.TimeDim = None,
-    chunk: models.Chunk = None,
-    backend: models.Backend = "native",
-    max_length: models.MaxLength = None,
-    sample_rate: models.SampleRate = None,
-    as_json: models.AsJson = False,
+    request: Request,
+    as_json: AsJson = False,
 ) -> None:
-    """Show each layer's rate, look-ahead, state and kernels."""
-    loaded = models.load(model, shape, time_dim)
-    program = loaded.compile(
-        chunk=chunk, backend=backend, max_length=max_length, sample_rate=sample_rate
-    )
+    """Show each layer's rate, look-ahead, state and kernels.
+
+    If only parts of an ONNX file can stream, list the options that choose them.
+    """
+    program = models.load(request).program()
     if not as_json:
         print(program.explain())
         return
@@ -38,18 +33,12 @@ def explain(
     print(json.dumps(summary, indent=2, default=str))
 
 
+@taking_a_model
 def check(
-    model: models.Model,
-    shape: models.Shape = None,
-    time_dim: models.TimeDim = None,
-    chunk: models.Chunk = None,
-    backend: models.Backend = "native",
-    max_length: models.MaxLength = None,
+    request: Request,
 ) -> None:
     """Compare streams of random lengths and chunks with the offline model."""
-    loaded = models.load(model, shape, time_dim)
-    options = {"chunk": chunk, "backend": backend, "max_length": max_length}
-    report = tw.check(loaded.model, loaded.required_example(), time_dim=loaded.time_dim, **options)
+    report = models.load(request).check()
     print(report)
     if not report.ok:
         raise typer.Exit(1)

@@ -1,121 +1,149 @@
-"""The MODEL argument and the options that say how to compile it."""
+"""From MODEL, of whichever kind, to a program."""
 
 import contextlib
-import importlib
-import importlib.util
+import dataclasses
 import math
-import operator
-import sys
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import typer
 
-from tickwise.api import compile
-from tickwise.errors import BadInput
-from tickwise.ir.model import leaves
+import tickwise as tw
+from tickwise.cli import examples, factories
+from tickwise.cli.options import Request
+from tickwise.errors import BadInput, Error
+from tickwise.ir import FLOAT
 from tickwise.runtime.program import Program
 
-
-def positive(rate: float | None) -> float | None:
-    if rate is not None and not 0 < rate < math.inf:
-        raise typer.BadParameter(f"expected a positive number, got {rate:g}")
-    return rate
-
-
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="`package.module:factory` or `file.py:factory`. The factory returns an nn.Module, "
-        "or that and an example input.",
-    ),
-]
-Shape = Annotated[
-    str | None, typer.Option(help="The shape of an example input, as in 1,40,100.", metavar="SIZES")
-]
-TimeDim = Annotated[int | None, typer.Option(help="The input's time axis. [default: -1]")]
-Chunk = Annotated[int | None, typer.Option(min=1, help="Input frames per push.")]
-Backend = Annotated[str, typer.Option(help="native or torch.")]
-MaxLength = Annotated[
-    int | None, typer.Option(min=1, help="The most input frames, for state that would grow.")
-]
-SampleRate = Annotated[
-    float | None,
-    typer.Option(callback=positive, help="The input frames per second that the model takes."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+if TYPE_CHECKING:
+    from tickwise.frontends.onnx.cuts import Cut
 
 
 @dataclass(frozen=True)
-class Loaded:
-    model: Any
-    example: Any  # None if neither the factory nor `--shape` gave one
-    time_dim: int
+class Source:
+    """A module or an ONNX file, which is yet to be compiled."""
 
-    def required_example(self) -> Any:
+    request: Request
+    model: Any
+    example: Any  # None if nothing tells the input's shape
+    time_dim: int | list[int | None]
+
+    def program(self) -> Program:
+        with _cuts_as_options():
+            return tw.compile(self.model, self._required_example(), **self._options())
+
+    def check(self) -> Any:
+        with _cuts_as_options():
+            return tw.check(self.model, self._required_example(), **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        names = ("chunk", "backend", "max_length", "sample_rate")
+        shared = {name: getattr(self.request, name) for name in names}
+        return {"time_dim": self.time_dim, **shared, **self.request.cut}
+
+    def _required_example(self) -> Any:
         if self.example is None:
-            raise BadInput(
-                "the input's shape is unknown; pass --shape (as in --shape 1,40,100), "
-                "or return (model, example) from the factory"
-            )
+            other = "" if isinstance(self.model, Path) else ", or return (model, example)"
+            raise BadInput(f"the input's shape is unknown; pass --shape, as in 1,40,100{other}")
         return self.example
 
-    def compile(self, **options: Any) -> Program:
-        return compile(self.model, self.required_example(), time_dim=self.time_dim, **options)
+
+@dataclass(frozen=True)
+class Saved:
+    """A `.tick` file, which has been compiled already."""
+
+    request: Request
+
+    def program(self) -> Program:
+        request = self.request
+        program = tw.load(request.model, chunk=request.chunk, backend=request.backend)
+        stored, rate = program._sample_rate, request.sample_rate
+        if stored and rate and stored != rate:
+            raise BadInput(
+                f"{request.model} was saved for {stored:g} Hz, but --sample-rate is {rate:g}; "
+                "--input-rate states an input's own rate"
+            )
+        options = dataclasses.replace(program._options, sample_rate=stored or rate)
+        return Program(program._interface, options)
 
 
-def _import(location: str) -> ModuleType:
-    path = Path(location)
-    if path.suffix != ".py":
-        sys.path.insert(0, str(Path.cwd()))
-        return importlib.import_module(location)
-    sys.path.insert(0, str(path.resolve(strict=True).parent))
-    name = path.stem if path.stem not in sys.modules else f"_tickwise_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _as_options(cut: "Cut") -> str:
+    words = []
+    for option, names in (("--inputs", cut.inputs), ("--outputs", cut.outputs)):
+        quoted = ('"' + n.replace('"', '""') + '"' if {*n} & {*',"'} else n for n in names)
+        words += [option, ",".join(quoted)] * bool(names)
+    if len(cut.inputs) == 1:
+        channels = math.prod(size or 1 for size in cut.shape)
+        sizes = (str(size or examples.length(channels, None)) for size in cut.shape)
+        words += ["--shape", ",".join(sizes), "--time-dim", str(cut.shape.index(None))]
+    return f"{shlex.join(words)}  ({cut.nodes} node{'s' * (cut.nodes != 1)})"
 
 
-def _parse_shape(text: str) -> list[int]:
-    sizes = text.strip(" ()[]").lower().replace("x", ",").replace(",", " ").split()
-    if not sizes or not all(size.isdecimal() and int(size) > 0 for size in sizes):
-        raise BadInput(f"--shape: expected positive sizes such as 1,40,100, got {text!r}")
-    return [int(size) for size in sizes]
-
-
-def load(spec: str, shape: str | None, time_dim: int | None) -> Loaded:
-    import torch
-
-    location, _, name = spec.rpartition(":")
-    if not location or not name:
-        raise BadInput(f"MODEL: expected package.module:factory or file.py:factory, got {spec!r}")
+@contextlib.contextmanager
+def _cuts_as_options() -> Iterator[None]:
+    """The library spells the parts of an ONNX file that do stream as Python arguments."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # stdout is for our own result
-            factory = operator.attrgetter(name)(_import(location))
-            made = factory if isinstance(factory, torch.nn.Module) else factory()
-    except Exception as cause:  # the user's code can raise anything
-        raise BadInput(f"could not load {spec}: {type(cause).__name__}: {cause}") from cause
-    model, example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    if shape is not None:
-        example = np.random.default_rng(0).standard_normal(_parse_shape(shape), np.float32)
-    if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
-        raise BadInput(f"{spec} returned {type(model).__name__}; expected an nn.Module")
-    return Loaded(model, example, -1 if time_dim is None else time_dim)
+        yield
+    except Error as refusal:
+        text = str(refusal)
+        for cut in getattr(refusal, "_cuts", ()):
+            text = text.replace(f"- {cut}", _as_options(cut))
+        refusal.args = (text,)
+        raise
 
 
-def first_accepted(model: Any, candidates: Sequence[tuple[np.ndarray, int]]) -> Loaded | None:
-    """The first of some examples, each with its time axis, that the model takes."""
-    import torch
+def _refuse(request: Request, kind: str, *names: str) -> None:
+    for name in names:
+        if getattr(request, name):
+            option = f"--{name.replace('_', '-')}"
+            raise typer.BadParameter(f"it does not apply to {kind}", param_hint=option)
 
-    for example, time_dim in candidates:
-        with contextlib.suppress(Exception), torch.no_grad():
-            if leaves(model(torch.tensor(example))):
-                return Loaded(model, example, time_dim)
-    return None
+
+def _from_factory(request: Request) -> Source:
+    _refuse(request, "a PyTorch model", "inputs", "outputs")
+    shapes, dims = request.shapes, request.time_dims or [-1]
+    model, example = factories.call(request.model)
+    example = tuple(map(examples.filled, shapes)) or example
+    return Source(
+        request, model, example, dims[0] if len(dims) == 1 and dims[0] is not None else dims
+    )
+
+
+def _from_onnx(request: Request) -> Source:
+    from tickwise.frontends.onnx import declared_inputs
+
+    path = Path(request.model)
+    declared = declared_inputs(path, **request.cut)
+    dims = request.time_dims or [examples.time_axis(each) for each in declared]
+    dims *= len(declared) if len(dims) == 1 else 1
+    for option, given in (("--time-dim", dims), ("--shape", request.shapes or declared)):
+        if len(given) != len(declared):
+            names = ", ".join(f"`{each.name}`" for each in declared)
+            raise BadInput(f"expected a {option} for each of {names}, got {len(given)}")
+    if not request.time_dims and set(dims) == {None}:
+        shapes = ", ".join(f"`{each.name}` {each}" for each in declared)
+        raise BadInput(
+            f"{path} leaves no axis open for time, other than a batch ({shapes}); export it with "
+            "time as a dynamic axis, or pass --time-dim"
+        )
+    frames = examples.length(max(map(examples.known_channels, declared)), request.max_length)
+    found = request.shapes or [
+        examples.declared_shape(each, dim, frames) for each, dim in zip(declared, dims, strict=True)
+    ]
+    example = tuple(
+        examples.filled(shape, each.dtype or FLOAT)
+        for shape, each in zip(found, declared, strict=True)
+        if shape is not None
+    )
+    return Source(request, path, example if len(example) == len(declared) else None, dims)
+
+
+def load(request: Request) -> Source | Saved:
+    suffix = Path(request.model).suffix.lower()
+    if suffix == ".tick":
+        _refuse(request, "a .tick file", "shape", "time_dim", "inputs", "outputs", "max_length")
+        return Saved(request)
+    return _from_onnx(request) if suffix == ".onnx" else _from_factory(request)

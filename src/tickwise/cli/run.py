@@ -1,7 +1,7 @@
 """`tickwise run`: streams files through a model."""
 
-import csv
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,43 +10,59 @@ from typing import Annotated, Literal
 import numpy as np
 import typer
 
-from tickwise.cli import inputs, jobs, models, outputs, plot
+from tickwise.cli import examples, factories, inputs, jobs, models, outputs, plot
 from tickwise.cli.formats import npy, pcm, table
 from tickwise.cli.formats.signal import Signal
+from tickwise.cli.options import Request, listed, positive, taking_a_model
 from tickwise.errors import BadInput
 from tickwise.runtime.ports import describe
-
-_EXAMPLE_FRAMES = 16384  # long enough for any usual stride and kernel
-_EXAMPLE_ELEMENTS = 1 << 20
-_LEAST_EXAMPLE_FRAMES = 64
+from tickwise.runtime.program import Program
 
 
-def _example_frames(channels: int) -> int:
-    fitting = 1 << max(1, _EXAMPLE_ELEMENTS // channels).bit_length() - 1
-    return max(_LEAST_EXAMPLE_FRAMES, min(_EXAMPLE_FRAMES, fitting))
-
-
-def _signal_example(loaded: models.Loaded, signal: Signal, time_dim: int | None) -> models.Loaded:
-    x = np.zeros((signal.channels, _example_frames(signal.channels)), np.float32)
+def _signal_example(source: models.Source, signal: Signal) -> models.Source:
+    x = np.zeros(
+        (signal.channels, examples.length(signal.channels, source.request.max_length)), np.float32
+    )
     layouts = [(x[None], 2), (x, 1), (x.T[None], 1), (x.T, 0), *[(x[0], 0)] * (len(x) == 1)]
-    fitting = [(y, axis) for y, axis in layouts if time_dim in (None, axis, axis - y.ndim)]
-    if (found := models.first_accepted(loaded.model, fitting)) is None:
+    dims = source.request.time_dims
+    fitting = [(y, axis) for y, axis in layouts if dims in ([], [axis], [axis - y.ndim])]
+    if (found := factories.first_accepted(source.model, fitting)) is None:
         raise BadInput(
             f"the model takes no usual layout of its {len(x)} channel{'s' * (len(x) != 1)}; "
             "change them with --mono or --columns, or pass --shape and --time-dim"
         )
-    return found
+    return dataclasses.replace(source, example=found[0], time_dim=found[1])
 
 
-def _array_example(loaded: models.Loaded, array: npy.Array) -> models.Loaded:
-    rank = len(array.shape)
-    if not -rank <= loaded.time_dim < rank:
-        raise BadInput(f"--time-dim {loaded.time_dim} is no axis of shape {describe(array.shape)}")
+def _array_example(source: models.Source, array: npy.Array) -> models.Source:
+    rank, axis = len(array.shape), np.ravel(source.time_dim).tolist()[0]
+    if axis is None or not -rank <= axis < rank:
+        raise BadInput(f"--time-dim {axis} is no axis of shape {describe(array.shape)}")
     # The whole input is a length that the model accepts; a huge one is cut to keep memory flat.
-    frames = array.shape[loaded.time_dim]
-    enough = _example_frames(int(np.prod(array.shape)) // frames)
-    example = array.take(loaded.time_dim % rank, 0, min(frames, enough + frames % enough))
-    return dataclasses.replace(loaded, example=example)
+    frames = array.shape[axis]
+    enough = examples.length(math.prod(array.shape) // frames, source.request.max_length)
+    example = array.take(axis % rank, 0, min(frames, enough + frames % enough))
+    return dataclasses.replace(source, example=example)
+
+
+def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Program:
+    """The first input shows the layout, if nothing else does."""
+    loaded = models.load(request)
+    if isinstance(loaded, models.Source) and loaded.example is None:
+        content = first.open(reading).content
+        with inputs.naming(first.name):
+            if isinstance(content, npy.Array):
+                loaded = _array_example(loaded, content)
+            elif not isinstance(loaded.model, Path):
+                loaded = _signal_example(loaded, inputs.selected(content, reading))
+    program = loaded.program()
+    if len(takes := program._interface.model.inputs) != 1:
+        names = ", ".join(port.name for port in takes)
+        raise BadInput(
+            f"`run` takes a model with one input; this one has {len(takes)} ({names:.200}). Wrap "
+            "it in a module that supplies the others, or use it from Python"
+        )
+    return program
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -61,19 +77,9 @@ def _check_names(names: Sequence[str]) -> None:
         seen[stem] = name
 
 
-def _parse_columns(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    items = [item.strip() for item in next(csv.reader([" ".join(text.splitlines())]), [])]
-    if not items or not all(items):
-        raise typer.BadParameter(
-            "expected names or numbers, as in x,y,z or 2-4", param_hint="--columns"
-        )
-    return items
-
-
+@taking_a_model
 def run(
-    model: models.Model,
+    request: Request,
     names: Annotated[
         list[str],
         typer.Argument(metavar="INPUT...", help="WAV, FLAC, Ogg, .npy or CSV; - for stdin."),
@@ -99,7 +105,8 @@ def run(
         typer.Option("--plot", metavar="FILE", help="Draw input and output as PNG, SVG or PDF."),
     ] = None,
     columns: Annotated[
-        str | None, typer.Option(help="The columns or channels to read, as in x,y,z or 2-4.")
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="The columns or channels to read, as in x,y,z or 2-4."),
     ] = None,
     mono: Annotated[bool, typer.Option("--mono", help="Average the channels.")] = False,
     resample: Annotated[
@@ -116,7 +123,7 @@ def run(
     ] = None,
     input_rate: Annotated[
         float | None,
-        typer.Option(callback=models.positive, help="The rate of an input that states none."),
+        typer.Option(callback=positive, help="The rate of an input that states none."),
     ] = None,
     decimal: Annotated[
         Literal[".", ","] | None, typer.Option(help="CSV's decimal mark, if it is ambiguous.")
@@ -126,12 +133,6 @@ def run(
     ] = None,
     threads: Annotated[int, typer.Option(min=1, max=256, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
-    shape: models.Shape = None,
-    time_dim: models.TimeDim = None,
-    chunk: models.Chunk = None,
-    backend: models.Backend = "native",
-    max_length: models.MaxLength = None,
-    sample_rate: models.SampleRate = None,
 ) -> None:
     """Stream files or a pipe through a model. Several inputs are computed together."""
     if channels and not raw:
@@ -142,41 +143,24 @@ def run(
     _check_names(names)
     if picture is not None:
         plot.check_possible(picture)
-    dialect = table.Dialect(_parse_columns(columns), decimal, skip_rows)
+    dialect = table.Dialect(listed(columns, "--columns"), decimal, skip_rows)
     reading = inputs.Reading(dialect, raw, channels, input_rate, mono, resample)
     work = [jobs.Job(name) for name in names]
     with work[0].stack:
         if len(work) == 1 and not raw:  # a wrong file should not have to wait for the model
             work[0].open(reading)
-        loaded = models.load(model, shape, time_dim)
-        if loaded.example is None:
-            content = work[0].open(reading).content
-            with inputs.naming(names[0]):
-                if isinstance(content, npy.Array):
-                    loaded = _array_example(loaded, content)
-                else:
-                    loaded = _signal_example(loaded, inputs.selected(content, reading), time_dim)
-        program = loaded.compile(
-            chunk=chunk, backend=backend, max_length=max_length, sample_rate=sample_rate
-        )
-        takes = program._interface.model.inputs
-        if len(takes) != 1:
-            raise BadInput(
-                f"`run` takes a model with one input; this one has {len(takes)}. Wrap it in a "
-                "module that supplies the others, or use it from Python"
-            )
+        program = _program(request, work[0], reading)
         if raw and not channels:
             if mono or columns:
                 raise BadInput("with --raw, --mono and --columns need --channels")
-            reading = dataclasses.replace(reading, channels=int(np.prod(takes[0].frame)))
+            reading = dataclasses.replace(
+                reading, channels=math.prod(program._interface.streamed[0].frame)
+            )
         if destination.is_folder:
             os.makedirs(destination.path, exist_ok=True)
         protected = frozenset(
-            os.path.realpath(name) for name in (model, *names) if os.path.isfile(name)
+            os.path.realpath(name) for name in (request.model, *names) if os.path.isfile(name)
         )
-        rate = sample_rate or program._sample_rate
-        plan = jobs.Plan(
-            program, rate, reading, destination, encoding, header, pad, picture, protected
-        )
+        plan = jobs.Plan(program, reading, destination, encoding, header, pad, picture, protected)
         if jobs.run_all(plan, work, threads, quiet):
             raise typer.Exit(1)

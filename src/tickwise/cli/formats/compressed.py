@@ -56,11 +56,11 @@ def _check_ogg(file: IO[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _decoding() -> Iterator[None]:
+def _decoding(fault: str) -> Iterator[None]:
     try:
         yield
     except soundfile.LibsndfileError as cause:
-        raise BadInput(f"it is cut off or damaged ({cause.error_string.strip()})") from cause
+        raise BadInput(f"it is {fault} ({cause.error_string.strip()})") from cause
 
 
 def read(file: IO[bytes], magic: bytes, stack: contextlib.ExitStack) -> Signal:
@@ -70,14 +70,14 @@ def read(file: IO[bytes], magic: bytes, stack: contextlib.ExitStack) -> Signal:
     # A FLAC header has no checksum of its own, but most hold a digest of all the samples.
     stated = os.pread(file.fileno(), 16, _FLAC_DIGEST_AT) if magic == b"fLaC" else b""
     os.lseek(file.fileno(), 0, os.SEEK_SET)
-    with _decoding():
+    with _decoding("cut off, damaged, or not plain FLAC, Vorbis or Opus"):
         sound = stack.enter_context(_Decoder(os.dup(file.fileno())))
     stated = stated if sound.subtype in _FLAC_WIDTHS else b""
     frames = None if sound.frames == _UNKNOWN_FRAMES else sound.frames
 
     def blocks(size: int) -> Iterator[np.ndarray]:
         done, digest = 0, hashlib.md5(usedforsecurity=False)
-        with _decoding():
+        with _decoding("cut off or damaged"):
             while len(block := sound.read(size, dtype="float32", always_2d=True)):
                 done += len(block)
                 if any(stated):

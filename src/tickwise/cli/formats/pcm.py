@@ -53,14 +53,24 @@ def _decode(data: bytes, encoding: str) -> np.ndarray:
 
 
 def blocks(
-    file: io.BufferedReader, encoding: str, channels: int, nbytes: int | None, size: int
+    file: io.BufferedReader,
+    encoding: str,
+    channels: int,
+    nbytes: int | None,
+    size: int,
+    padded: bool,
 ) -> Iterator[np.ndarray]:
-    """The frames in the next `nbytes`, or up to the end, as soon as they arrive."""
+    """The frames in the next `nbytes`, or up to the end, as soon as they arrive.
+
+    If `padded`, a last zero byte may only be there to make the count even.
+    """
     frame_bytes, done, rest = WIDTHS[encoding] * channels, 0, b""
     total = math.inf if nbytes is None else nbytes
     while data := file.read1(int(min(size * frame_bytes, total - done))):
         done, data = done + len(data), rest + data
         whole = len(data) - len(data) % frame_bytes
+        if padded and nbytes is None and frame_bytes == 1 and done % 2 == 0 and not data[-1]:
+            whole -= 1  # as a sample it would be a loud click
         rest = data[whole:]
         if whole:
             yield _decode(data[:whole], encoding).reshape(-1, channels)
@@ -68,7 +78,7 @@ def blocks(
         raise BadInput(
             f"it is cut off: expected {nbytes // frame_bytes:,} frames, got {done // frame_bytes:,}"
         )
-    if rest:
+    if rest and not (padded and rest == b"\0" and done % 2 == 0):
         raise BadInput(
             f"it ends within a frame: {done:,} bytes are no whole number of {channels}-channel "
             f"{encoding} frames. It is cut off, or has another encoding or channel count"
@@ -77,7 +87,7 @@ def blocks(
 
 def read(file: io.BufferedReader, encoding: str, channels: int) -> Signal:
     def all_blocks(size: int) -> Iterator[np.ndarray]:
-        return blocks(file, encoding, channels, None, size)
+        return blocks(file, encoding, channels, None, size, padded=False)
 
     nbytes = size_of(file)
     frames = None if nbytes is None else nbytes // (WIDTHS[encoding] * channels)

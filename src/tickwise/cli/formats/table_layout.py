@@ -104,8 +104,8 @@ def _headers(above: Sequence[Sequence[str]], width: int, used: int) -> list[list
     rows = [[row[0].lstrip("#"), *row[1:]] for row in above if row]
     rows = [row[1:] if len(row) == width + 1 and not row[0] else row for row in rows]
     named = [[_name(cell) for cell in row] for row in rows if not any(row[width:])]
-    full = [[*row, *[""] * width][:width] for row in named if len(row) > 1 or used == 1]
-    return sorted(reversed(full), key=lambda row: -len(set(filter(_is_like_a_name, row[:used]))))
+    full = [[*row, *[""] * width][:width] for row in named[::-1] if len(row) > 1 or used == 1]
+    return sorted(full, key=lambda row: -len(set(filter(_is_like_a_name, row[:used]))))
 
 
 def _is_title(row: Row, width: int, chosen: Sequence[int], has_stamps: bool) -> bool:

@@ -131,7 +131,7 @@ def read(file: io.BufferedReader) -> Signal:
         )
 
     def blocks(size: int) -> Iterator[np.ndarray]:
-        yield from pcm.blocks(file, encoding, channels, nbytes, size)
+        yield from pcm.blocks(file, encoding, channels, nbytes, size, padded=True)
         if nbytes is not None:
             _check_end(file, header)
 
