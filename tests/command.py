@@ -41,6 +41,10 @@ class Skip(nn.Module):
     def forward(self, x):
         return x + nn.functional.avg_pool1d(x, 4).repeat_interleave(4, -1)
 
+class Scaled(nn.Module):
+    def forward(self, x, gain):
+        return x * gain
+
 def tokens():
     torch.manual_seed(0)
     return nn.Embedding(10, 3), torch.zeros(1, 20, dtype=torch.long)

@@ -27,6 +27,13 @@ from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
 
 
+@pytest.fixture
+def saved(tickwise):
+    """A process starts much sooner on these than on PyTorch."""
+    for name in ("doubling", "with_example"):
+        assert tickwise(f"compile nets.py:{name} -o {name}.tick").status == 0
+
+
 def samples(name="in.wav"):
     return soundfile.read(name, dtype="float32", always_2d=True)[0]
 
@@ -271,8 +278,8 @@ def test_a_longer_input_needs_no_more_memory(tickwise, monkeypatch, source, targ
     assert peaks[1] < peaks[0] + 50_000  # the extra output alone is 160,000 bytes
 
 
-def test_raw_samples_come_out_as_they_go_in_until_the_reader_leaves(tickwise):
-    with start("run nets.py:doubling - --raw s16le -o -", bufsize=0) as process:
+def test_raw_samples_come_out_as_they_go_in_until_the_reader_leaves(saved):
+    with start("run doubling.tick - --raw s16le -o -", bufsize=0) as process:
         for data, expected in ((b"\1\0\2", b"\2\0"), (b"\0", b"\4\0")):
             process.stdin.write(data)
             assert process.stdout.read(2) == expected
@@ -281,8 +288,8 @@ def test_raw_samples_come_out_as_they_go_in_until_the_reader_leaves(tickwise):
         assert (process.wait(60), process.stderr.read()) == (-signal.SIGPIPE, b"")
 
 
-def test_wav_goes_through_pipes_at_both_ends(tickwise):
-    process = start("run nets.py:with_example - -o - --to wav")
+def test_wav_goes_through_pipes_at_both_ends(saved):
+    process = start("run with_example.tick - -o - --to wav")
     out, err = process.communicate(Path("in.wav").read_bytes())
     assert (process.returncode, err) == (0, b"")
     expected = offline_result("halving", samples())
@@ -292,12 +299,12 @@ def test_wav_goes_through_pipes_at_both_ends(tickwise):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_during_a_job_with_progress_spares_the_output(tickwise, tmp_path, number):
+def test_a_signal_during_a_job_with_progress_spares_the_output(saved, tmp_path, number):
     Path("out.npy").write_text("precious")
     Path("[bold]x").symlink_to("/dev/stdin")
     screen, terminal = pty.openpty()
     options = {"stderr": terminal, "bufsize": 0, "env": os.environ | {"TERM": "xterm"}}
-    with start("run nets.py:doubling [bold]x --raw s16le -o out.npy", **options) as process:
+    with start("run doubling.tick [bold]x --raw s16le -o out.npy", **options) as process:
         os.close(terminal)
         process.stdin.write(bytes(2000))
         seen = b""

@@ -129,7 +129,7 @@ def run(
         Literal[".", ","] | None, typer.Option(help="CSV's decimal mark, if it is ambiguous.")
     ] = None,
     skip_rows: Annotated[
-        int | None, typer.Option(min=0, max=1 << 60, help="Lines to pass over at the start of CSV.")
+        int | None, typer.Option(min=0, max=10**9, help="Lines to pass over at the start of CSV.")
     ] = None,
     threads: Annotated[int, typer.Option(min=1, max=256, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,

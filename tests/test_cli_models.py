@@ -1,0 +1,109 @@
+"""MODEL as a saved program or an ONNX file, and the commands that write those."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import soundfile
+import torch
+from command import in_this_process, offline_result  # noqa: F401
+from law import assert_equal
+from onnx import helper, numpy_helper
+
+import tickwise as tw
+from tickwise.backends.c import compiler
+
+COMPILE = "compile nets.py:with_example -o net.tick --sample-rate 8000 --chunk 32"
+
+
+def samples():
+    return soundfile.read("in.wav", dtype="float32")[0]
+
+
+def test_a_saved_program_serves_every_command_without_torch(tickwise):
+    assert re.match("net.tick: ratio 1/2, look-ahead 4", tickwise(COMPILE).out)
+    script = """if True:
+        import sys
+        sys.modules["torch"] = sys.modules["onnx"] = None
+        from tickwise.cli import app
+        for command in sys.argv[1:]:
+            assert not app(command.split(), standalone_mode=False)
+    """
+    commands = [
+        "run net.tick in.wav -o out.npy",
+        "explain net.tick",
+        "bench net.tick --seconds 0 --profile",
+        "compile net.tick -o other.tick --chunk 8",
+        "export net.tick -o c",
+    ]
+    out = subprocess.check_output([sys.executable, "-c", script, *commands], text=True)
+    assert re.search(r"(?s)\(0.5 ms\).*pushes of 32 frames.*faster than real time.*c/net.h", out)
+    assert_equal(np.load("out.npy"), offline_result("halving", samples()))
+    assert_equal(tw.load("other.tick")(samples().T[None]), offline_result("halving", samples()))
+
+
+def test_a_saved_program_knows_its_rate(tickwise):
+    tickwise(COMPILE)
+    soundfile.write("fast.wav", np.zeros((1600, 2)), 16000)
+    command = "run net.tick fast.wav -o out.wav"
+    assert "expected 8000 Hz, got 16000 Hz" in tickwise(command).err
+    assert "was saved for 8000 Hz" in tickwise(f"{command} --sample-rate 16000").err
+    assert tickwise(f"{command} --resample").status == 0
+    assert soundfile.info("out.wav").frames == 400
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "message"),
+    [
+        ("explain absent.tick", 1, "No such file"),
+        ("explain cut.tick", 1, "cannot load 'cut.tick'"),
+        ("explain net.tick --shape 1,2,9", 2, "does not apply to a .tick file"),
+        ("compile net.tick -o net.wav", 2, "ending in .tick"),
+        ("compile nets.py:global_norm --shape 1,2,9 -o net.tick", 1, "averages over all time"),
+        ("compile net.tick -o nowhere/net.tick", 1, "nowhere/net.tick: No such file"),
+        ("export net.tick -o net.c", 2, "expected a folder"),
+        ("export net.tick -o c --name ../x", 1, "name"),
+        ("export net.tick -o c --cpu z80", 1, "z80"),
+        ("export net.tick -o x.onnx --cpu neon", 2, "only applies to C"),
+    ],
+)
+def test_a_refusal_spares_the_saved_program(tickwise, command, status, message):
+    tw.compile(torch.nn.ReLU(), torch.zeros(1, 8)).save("net.tick")
+    Path("cut.tick").write_bytes((data := Path("net.tick").read_bytes())[:-9])
+    result = tickwise(command)
+    assert result.status == status and message in result.err
+    assert Path("net.tick").read_bytes() == data
+
+
+def test_exported_c_runs_under_a_name_made_from_any_file_name(tickwise):
+    tickwise(COMPILE)
+    Path("net.tick").rename(name := "2 nets; *.tick")
+    assert tickwise("export -o c --cpu generic", name).out == "c/model_2_nets.h\n"
+    command = compiler.find_compiler().command
+    cc = command[: command.index("-std=gnu11")]
+    subprocess.run([*cc, *Path("c").glob("*.c"), "-o", "main", "-lm"], check=True)
+    out = subprocess.check_output(["./main"], input=samples().tobytes())
+    assert_equal(np.frombuffer(out, np.float32).copy(), offline_result("halving", samples())[0, 0])
+
+
+def test_the_exported_step_is_the_librarys(tickwise):
+    tickwise(COMPILE)
+    assert tickwise("export net.tick -o step.onnx") == (0, "step.onnx\n", "")
+    tw.load("net.tick").export_onnx("same.onnx")
+    assert Path("step.onnx").read_bytes() == Path("same.onnx").read_bytes()
+    assert "it is the model" in tickwise("export step.onnx -o ./step.onnx").err
+
+
+def test_a_model_with_a_fixed_input(tickwise):
+    options = "nets.py:Scaled --shape 1,2,20 --shape 2,1 --time-dim 2,none"
+    assert tickwise(f"check {options}").out.startswith("ok")
+    assert tickwise(f"compile {options} -o net.tick").status == 0
+    assert json.loads(tickwise("bench net.tick --seconds 0 --profile --json").out)["chunk"] == 1
+    assert "this one has 2 (x, gain)" in tickwise("run net.tick in.wav -o out.wav").err
