@@ -84,6 +84,73 @@ def test_a_mask_that_repeats_late(mask):
     assert_streams(attention(mask), torch.randn(1, 2400, 8), time_dim=1)
 
 
+def test_a_bias_of_keys_alone_and_scores_of_positions():
+    def spelling(q, k, v, mask):
+        at = torch.arange(q.shape[2])
+        scores = torch.baddbmm(SLOPES * at, q[0], k[0].mT, beta=2, alpha=0.5)
+        scores = scores + (q[0] + 1) @ (at[:, None] * torch.arange(4.0)).sin().T
+        return torch.max(scores + hidden_unless(mask), torch.tensor(-1e30)).softmax(-1) @ v
+
+    model = attention(MASKS["chunks with left context"], spelling)
+    assert_streams(model, torch.randn(1, 30, 8), time_dim=1)
+
+
+def test_an_encoder_stack_with_masks_of_chunks_and_of_padding():
+    def forward(x, encoder):
+        at = torch.arange(x.shape[1])
+        padding = at >= torch.tensor([x.shape[1]])[:, None]
+        x = x.masked_fill(padding[..., None], 0)
+        return encoder(x, ~MASKS["chunks with left context"](at[:, None], at), padding)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+    program = assert_streams(Apply(forward, encoder), torch.randn(1, 19, 8), time_dim=1)
+    assert program.lookahead == 3
+    assert not encoder._forward_pre_hooks
+
+
+def relative(shift, fused_call=False):
+    def spelling(q, k, v, mask):
+        n = q.shape[2]
+        table = (torch.arange(n - 1, -n, -1) * torch.arange(1.0, 9).view(2, 4, 1) / 7).sin()
+        by_position = shift((q + 1) @ table, n)[..., :n]
+        if fused_call:
+            return fused(q, k, v, (by_position * 0.3).masked_fill(~mask, -torch.inf))
+        return ((q @ k.mT + by_position) / 2).masked_fill(~mask, -1e4).softmax(-1) @ v
+
+    return spelling
+
+
+def skewed(scores, n):
+    return F.pad(scores, (1, 0)).view(*scores.shape[:2], -1, n)[:, :, 1:].view_as(scores)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused_call"),
+    [
+        ("chunks with left context", True),
+        ("causal within chunks", False),
+        ("dilated without end", False),
+    ],
+)
+def test_relative_positions(name, fused_call):
+    model, x = attention(MASKS[name], relative(skewed, fused_call)), torch.randn(2, 27, 8)
+    assert_streams(model, x, time_dim=1, lengths=[1, 4, 14], max_length=40)
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda s, n: s,
+        lambda s, n: skewed(s, n)[..., :n].transpose(2, 3),
+        lambda s, n: skewed(s, n).square(),
+    ],
+)
+def test_positions_that_are_not_by_distance_are_refused(shift):
+    with pytest.raises(tw.Error):
+        model = attention(MASKS["chunks with left context"], relative(shift))
+        tw.compile(model, torch.randn(1, 9, 8), time_dim=1)
+
+
 def test_rotary_positions():
     def rotated(x):
         angles = torch.arange(x.shape[-2])[:, None] * torch.tensor([1.0, 0.01])

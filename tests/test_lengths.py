@@ -68,3 +68,29 @@ def test_a_branch_that_pads_otherwise_shows_the_line_and_the_rewrite(number):
 
     with pytest.raises(tw.CaptureError, match=r"if rest else x`.*-n % stride"):
         tw.compile(Apply(pad), torch.randn(1, 2, 22))
+
+
+def test_a_mask_that_hides_the_end_is_no_padding_mask():
+    def fade(x):
+        n = x.shape[-1]
+        return x * (torch.arange(n) < torch.tensor(n).clamp(max=3000))
+
+    with pytest.raises(tw.Error):
+        tw.compile(Apply(fade), torch.randn(1, 20))
+
+
+def test_pre_emphasis_with_an_assertion():
+    def emphasise(x):
+        assert x.isfinite().all()
+        assert not x.isnan().any(), "NaN"
+        return torch.cat([x[:, 0].unsqueeze(1), x[:, 1:] - 0.97 * x[:, :-1]], 1)
+
+    assert_streams(emphasise, torch.randn(2, 20), lengths=[1, 2])
+
+
+def test_max_length_rules_out_a_path_for_longer_inputs():
+    model, x = Apply(lambda x: x.cos() if x.shape[-1] > 500 else x.sin()), torch.randn(1, 20)
+    with pytest.raises(tw.CaptureError, match="501 frames"):
+        tw.compile(model, x)
+    with pytest.raises(tw.BadInput, match="another path"):
+        assert_streams(model, x, max_length=100)(torch.zeros(1, 501))

@@ -68,6 +68,19 @@ def test_a_language_model_with_rotary_positions_and_shared_keys():
     assert_streams(logits, ids, time_dim=1, max_length=12).stream().push(ids)
 
 
+def test_a_streaming_conformer_waits_for_one_chunk():
+    config = transformers.NemotronAsrStreamingEncoderConfig(
+        **{"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "num_mel_bins": 8},
+        **{"intermediate_size": 8, "subsampling_conv_channels": 2, "initializer_range": 0.3},
+    )
+    model = published.Wrapped(
+        transformers.NemotronAsrStreamingEncoder(config),
+        lambda encoder, x: encoder(x, use_cache=False, num_lookahead_tokens=3).last_hidden_state,
+    )
+    program = assert_streams(model, torch.randn(1, 700, 8), time_dim=1, lengths=[45])
+    assert program.lookahead < 4 * config.subsampling_factor
+
+
 class BandDenoiser(nn.Module):
     """The idioms of small speech enhancers: time moves between axes at every step."""
 

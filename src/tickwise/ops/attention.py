@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, Length, Size
+from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.ir import Length, Size
 from tickwise.ops import linear, reductions
 from tickwise.ops import pointwise as p
 from tickwise.ops.activations import dropout, in_train_mode
 from tickwise.ops.array import Array, Operand, lift, static
 from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.join import join_static
 from tickwise.ops.key_windows import attend_over_time
 from tickwise.ops.masks import CAUSAL, PairMask, hides, hides_no_more
 from tickwise.ops.shapes import repeat_interleave, transpose
 from tickwise.ops.table import aten
 
+_CHANGE_SCORES = ("tanh", "clamp", "relu", "sigmoid", "pad", "gather")  # a mask may yet follow
 _LEAST_SCALE_AFTER_MASK = 0.01  # a finite fill must still leave no weight
 
 
@@ -47,7 +49,7 @@ def attention(
             )
         masks = mask if isinstance(mask, tuple) else () if mask is None else (mask,)
         y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks)
-        return y.squeeze(0) if y.rank > max(q.rank, k.rank) else y
+        return y.squeeze(0) if y.rank > max(q.rank, k.rank, v.rank) else y
     if isinstance(mask, PairMask | tuple):
         raise two_time_axes()
     if min(q.rank, k.rank) > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
@@ -63,13 +65,20 @@ def attention(
     return linear.matmul(p.where(all_hidden, 0, reductions.softmax(scores, -1)), v)
 
 
+def _unknown_change() -> Refusal:
+    return unsupported(
+        "uses attention scores for more than a scale, a mask or bias of positions, and a softmax",
+        "use `F.scaled_dot_product_attention`, or take the keys from `unfold` windows",
+    )
+
+
 @dataclass(frozen=True)
 class Scores:
     """`query @ key` over time, held back until its softmax meets the values."""
 
     query: Array
     key: Array
-    masks: tuple[PairMask, ...] = ()
+    masks: tuple[PairMask, ...] = ()  # all additive
     normalised: bool = False
 
     @property
@@ -84,18 +93,13 @@ class Scores:
     def scaled(self, factor: float) -> "Scores":
         if self.masks and factor < _LEAST_SCALE_AFTER_MASK:
             raise unsupported("scales its scores after masking them", "scale them first")
-
-        def rescaled(mask: np.ndarray) -> np.ndarray:
-            return mask if mask.dtype == bool else np.where(hides(mask), -np.inf, mask) * factor
-
-        masks = tuple(mask.mapped(rescaled) for mask in self.masks)
+        masks = tuple(mask.added(factor) for mask in self.masks)
         return dataclasses.replace(self, query=self.query * factor, masks=masks)
 
     def reshaped(self, shape: Sequence[Size]) -> "Scores":
         """Only the batch and head axes can change."""
-        if self.query.shape[:-2] != self.key.shape[:-2] or not all(
-            isinstance(n, Length) for n in shape[-2:]
-        ):
+        keeps_time = all(isinstance(n, Length) or n == -1 for n in shape[-2:])
+        if self.query.shape[:-2] != self.key.shape[:-2] or not keeps_time:
             raise two_time_axes()
         query, key = (x.reshape([*shape[:-2], *x.shape[-2:]]) for x in (self.query, self.key))
 
@@ -104,17 +108,22 @@ class Scores:
             if mask.size == math.prod(pair):
                 return mask.reshape(pair)
             heads = static(self.query.shape[:-2])
-            return np.broadcast_to(mask, (*heads, *pair)).reshape(*static(shape[:-2]), *pair)
+            return np.broadcast_to(mask, (*heads, *pair)).reshape(*static(query.shape[:-2]), *pair)
 
         masks = tuple(mask.mapped(regrouped) for mask in self.masks)
         return dataclasses.replace(self, query=query, key=key, masks=masks)
 
+    def plus(self, other: "Scores") -> "Scores":
+        """Two products add up to one of their features side by side."""
+        if self.normalised or other.normalised:
+            raise _unknown_change()
+        query = join_static([self.query, other.query], max(self.query.rank, other.query.rank) - 1)
+        key = join_static([self.key, other.key], max(self.key.rank, other.key.rank) - 1)
+        return Scores(query, key, self.masks + other.masks)
+
     def masked(self, mask: Any) -> "Scores":
         if self.normalised or not isinstance(mask, PairMask):
-            raise unsupported(
-                "changes attention scores in a way that is not a mask of positions",
-                "use `F.scaled_dot_product_attention` with a causal or sliding-window mask",
-            )
+            raise _unknown_change()
         return dataclasses.replace(self, masks=(*self.masks, mask))
 
 
@@ -142,7 +151,7 @@ def _number(value: Any) -> float:
 def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores:
     is_mask = isinstance(mask, PairMask)
     if is_mask:
-        mask = mask.mapped(lambda m: m == visible)
+        mask = mask.hiding(not visible)
     # Zeroing weights that the softmax already left at zero changes nothing.
     zeroes_weights = is_mask and scores.normalised and _number(fill) == 0
     if zeroes_weights and hides_no_more(scores.masks, mask, scores.query.frames):
@@ -159,14 +168,16 @@ def on_scores(op: str, *arguments: Any) -> Any:
             return s.scaled(_number(factor))
         case ("div", (Scores() as s, divisor)) if not s.normalised:
             return s.scaled(1 / _number(divisor))
+        case ("add", (Scores() as s, Scores() as other, 1)):
+            return s.plus(other)
         case ("add", (Scores() as s, mask, 1) | (mask, Scores() as s, 1)):
-            return s.masked(
-                mask.mapped(lambda m: m.astype(FLOAT, copy=False))
-                if isinstance(mask, PairMask)
-                else mask
-            )
-        case ("baddbmm", (PairMask() as mask, a, b, 1, 1)):
-            return on_scores("add", matmul(a, b), mask, 1)
+            return s.masked(mask.added() if isinstance(mask, PairMask) else mask)
+        case ("baddbmm", (PairMask() as mask, a, b, beta, alpha)) if beta > 0:
+            scores = on_scores("mul", matmul(a, b), alpha)
+            return on_scores("add", scores, mask.added(beta), 1)
+        case ("max" | "maximum" | "clamp_min", (Scores() as s, np.ndarray() | float() as low)):
+            if hides(_number(low)):  # it only keeps hidden scores finite
+                return s
         case ("masked_fill", (Scores() as s, mask, fill)) | ("where", (mask, fill, Scores() as s)):
             return _hidden_where(s, mask, fill, visible=False)
         case ("where", (mask, Scores() as s, fill)):
@@ -188,4 +199,6 @@ def on_scores(op: str, *arguments: Any) -> Any:
         case ("scaled_dot_product_attention", (q, k, v, *_)):
             if not any(isinstance(x, Scores | PairMask) for x in (q, k, v)):
                 return attention(*arguments)
+    if any(isinstance(x, Scores) and x.masks for x in arguments) or op in _CHANGE_SCORES:
+        raise _unknown_change()
     raise two_time_axes()

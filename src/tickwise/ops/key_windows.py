@@ -58,6 +58,15 @@ class _Blocks:
         window = Window(self.left + self.right, self.size, start=-self.left, fill=fill)
         return windows(x, axis, window, self.count)
 
+    def distances_as_taps(self, table: np.ndarray, outside: float) -> np.ndarray:
+        """For `table[heads, sharing, phase, ..., distance]`."""
+        taps = np.arange(self.left + self.right)
+        distance = taps - self.left - self.offsets[:, None] + self.pattern.back.max()
+        distance = distance.reshape(1, 1, len(distance), *[1] * (table.ndim - 4), -1)
+        inside = distance.clip(0, table.shape[-1] - 1)
+        picked = np.take_along_axis(table, inside, -1)
+        return np.where(distance == inside, picked, outside).astype(FLOAT)
+
     def current(self, table: np.ndarray, axis: int = 0) -> Array:
         """A table with an axis for the phases, as one for the queries of each block in time."""
         if self.size == self.pattern.period:
@@ -81,16 +90,25 @@ def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[Pai
         x = expand(x, [*batch, heads, -1, -1]).merge(0, -3)
         return wrap(x.in_order(), [[1], [0], [2]])
 
-    grouped = expand(query, [*batch, query_heads, -1, -1]).split(-3, heads, -1).merge(0, -4)
-    grouped = windows(grouped, 2, Window(blocks.size, blocks.size, fill=0.0), blocks.count)
-    operands = grouped.move(-1, -2), by_head(key), by_head(value)
+    def in_blocks(x: Array) -> Array:
+        x = expand(x, [*batch, query_heads, -1, -1]).split(-3, heads, -1).merge(0, -4)
+        return windows(x, 2, Window(blocks.size, blocks.size, fill=0.0), blocks.count).move(-1, -2)
+
+    def by_tap(table: np.ndarray, axes: int, outside: float) -> Array:
+        """`table[*heads, phase, ..., distance]` for the queries of each block, by key."""
+        table = np.broadcast_to(table, (*batch, query_heads, *table.shape[-axes:]))
+        table = table.reshape(-1, query_heads // heads, *table.shape[-axes:])
+        return blocks.current(blocks.distances_as_taps(table, outside), 2)
+
     if (bias := blocks.pattern.bias) is None:
-        y = _within_ranges(blocks, *operands)
+        y = _within_ranges(blocks, in_blocks(query), by_head(key), by_head(value))
     else:
-        bias = np.broadcast_to(bias, (*batch, query_heads, *bias.shape[-2:]))
-        y = _with_bias(
-            blocks, *operands, bias.reshape(*static(grouped.shape[:2]), -1, bias.shape[-1])
-        )
+        terms = by_tap(bias, 2, -math.inf)
+        visible = (bias > -math.inf).reshape(-1, *bias.shape[-2:]).max(0)
+        for relative in (mask.relative for mask in masks if mask.relative):
+            table = by_tap(relative.by_distance(visible, int(blocks.pattern.back.max())), 3, 0)
+            terms = matmul(in_blocks(relative.query).unsqueeze(-2), table).squeeze(-2) + terms
+        y = _with_terms(blocks, in_blocks(query), by_head(key), by_head(value), terms)
     y = shifted(y.merge(2, 3), 2, 0, blocks.frames)
     return y.merge(0, 1).split(0, *batch, query_heads)
 
@@ -123,13 +141,9 @@ def _within_ranges(blocks: _Blocks, query: Array, key: Array, value: Array) -> A
     return parts[0] if len(parts) == 1 else cat(parts, 3)
 
 
-def _with_bias(blocks: _Blocks, query: Array, key: Array, value: Array, bias: np.ndarray) -> Array:
-    """The same with `bias[heads, sharing, phase, distance]`, on the whole window."""
-    taps = np.arange(blocks.left + blocks.right)
-    distance = taps - blocks.left - blocks.offsets[:, None] + blocks.pattern.back.max()
-    inside = distance.clip(0, bias.shape[-1] - 1)
-    table = np.where(distance == inside, np.take_along_axis(bias, inside[None, None], -1), -np.inf)
+def _with_terms(blocks: _Blocks, query: Array, key: Array, value: Array, terms: Array) -> Array:
+    """The same on the whole window, with `terms` added to the scores."""
     keys, values = (blocks.windows(x, 1, 0.0).unsqueeze(1) for x in (key, value))
     exists = blocks.windows(filled([blocks.frames], 1, FLOAT), 0, 0.0).unsqueeze(1)
-    scores = p.add(matmul(query, keys), blocks.current(table.astype(FLOAT), 2))
+    scores = p.add(matmul(query, keys), terms)
     return matmul(softmax(p.where(exists > 0, scores, -math.inf), -1), values.move(-1, -2))

@@ -1,5 +1,6 @@
 """Values computed from the length alone, and reading an attention pattern off such a mask."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import FLOAT, Length, length
 from tickwise.ops.builder import current
+from tickwise.ops.relative import RelativeScores
 
 _LEAST_PROBE_FRAMES = 1024  # how far to look even if no number in the mask's code is as large
 _MOST_PROBE_FRAMES = 10_000
@@ -25,9 +27,25 @@ class PairMask:
 
     at: Callable[[int], np.ndarray]  # its value for a given T
     largest_number: int  # in the code that computes it: a hint at how wide a window can be
+    relative: RelativeScores | None = None  # what the queries add to that value
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "PairMask":
+        if self.relative is not None:
+            raise unsupported("reshapes scores of relative positions late", "keep their shape")
         return PairMask(lambda total: function(self.at(total)), self.largest_number)
+
+    def added(self, factor: float = 1) -> "PairMask":
+        """As a term of the scores. What it hides stays hidden, however small the factor."""
+
+        def at(total: int) -> np.ndarray:
+            value = self.at(total).astype(FLOAT, copy=False)
+            return value if factor == 1 else np.where(hides(value), -np.inf, value) * factor
+
+        return PairMask(at, self.largest_number, self.relative and self.relative.scaled(factor))
+
+    def hiding(self, hidden: bool) -> "PairMask":
+        """As a term of the scores that hides the keys where it has this value."""
+        return self.mapped(lambda m: np.where(m == hidden, -FLOAT.type(np.inf), FLOAT.type(0)))
 
 
 CAUSAL = PairMask(lambda total: np.ones((1, 1), bool), 0)  # stands for `is_causal=True`
@@ -160,12 +178,27 @@ def _periodic(masks: Sequence[PairMask], frames: Length, *sizes: int) -> tuple[_
     )
 
 
+def _first_probe(masks: Sequence[PairMask], frames: Length) -> tuple[_Probe, int]:
+    builder = current()
+    while True:
+        sizes = [_frames_to_probe(masks, frames, reach) for reach in (1, 3)]
+        try:
+            return _periodic(masks, frames, *sizes)
+        except (RuntimeError, ValueError, IndexError) as cause:  # as from a table that ends
+            total = builder.max_total
+            if total is None or (builder.limit is not None and builder.limit.total <= total):
+                raise unsupported(
+                    f"has a mask that fails for long inputs ({cause})",
+                    "pass a max_length that the model accepts",
+                ) from None
+            builder.bound_total(total, f"max_length bounds the mask of {builder.source}")
+
+
 def read_pattern(masks: Sequence[PairMask], frames: Length) -> Pattern:
     """What all of `masks` together let each query see, checked at several lengths."""
     if masks and all(mask is CAUSAL for mask in masks):
         return Pattern(np.array([_longest_past(frames)]), np.array([0]))
-    sizes = (_frames_to_probe(masks, frames, reach) for reach in (1, 3))
-    probe, period = _periodic(masks, frames, *sizes)
+    probe, period = _first_probe(masks, frames)
     seen = probe.visible.reshape(-1, probe.size, probe.size).max(0)
     # The first queries show how far ahead each phase sees, and the last ones how far back.
     early = np.arange(period)
@@ -178,6 +211,7 @@ def read_pattern(masks: Sequence[PairMask], frames: Length) -> Pattern:
         )
     back, ahead = late - oldest, newest - early
     is_plain = gap == 1 and probe.bias is None and probe.visible.ndim == 2
+    is_plain = is_plain and not any(mask.relative for mask in masks)
     if oldest.min() < gap:
         back = np.full(period, _longest_past(frames))
         is_plain = is_plain and not oldest.any()
@@ -201,3 +235,19 @@ def read_pattern(masks: Sequence[PairMask], frames: Length) -> Pattern:
 def hides_no_more(masks: Sequence[PairMask], other: PairMask, frames: Length) -> bool:
     size = _frames_to_probe([*masks, other], frames)
     return _Probe.of([*masks, other], frames, size).matches(_Probe.of(masks, frames, size))
+
+
+def uniform_value(mask: PairMask, frames: Length) -> Any:
+    """The one value that a mask has at every length, else None."""
+    span = max(frames.settled + frames.period, _LEAST_PROBE_FRAMES // 4)
+    far = math.ceil(2 * max(mask.largest_number, _LEAST_PROBE_FRAMES) / min(frames.rate, 1))
+    seen: set[Any] = set()
+    for total in (*range(1, span), *range(far, far + 16 + frames.period, frames.period // 16 + 1)):
+        try:
+            if length.value_at(frames, total) > 0:
+                seen.update(np.unique(mask.at(total)).tolist())
+        except Exception:  # it runs the model's own ops
+            return None
+        if len(seen) > 1:
+            return None
+    return seen.pop() if seen else None

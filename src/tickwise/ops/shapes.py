@@ -29,9 +29,20 @@ class FirstFrames(Refusal):
         self.source, self.axis, self.count, self.repeats = source, axis, count, repeats
 
 
+class _FirstFrame(FirstFrames):
+    """The same without its time axis, which `unsqueeze` gives back."""
+
+    def __init__(self, source: Array, axis: int) -> None:
+        super().__init__(source, axis, 1)
+
+
 def on_first_frames(op: str, *arguments: Any) -> Array:
     """Lower an op that has `FirstFrames` among its arguments."""
     match op, arguments:
+        case ("unsqueeze", (_FirstFrame() as head, dim)) if head.source.axis(dim) == head.axis:
+            raise FirstFrames(head.source, head.axis, 1)
+        case (_, (_FirstFrame(), *_) | ([_FirstFrame(), *_], *_)):
+            pass
         case ("cat" | "concat" | "concatenate", ([FirstFrames() as head, *rest], dim)) if (
             head.count
         ):
@@ -201,6 +212,8 @@ def narrow(x: Operand, dim: int, start: Size, count: Size) -> Array:
 @aten("select")
 def select(x: Array, dim: int, index: Size) -> Array:
     if x.axis(dim) == x.time_axis:
+        if index == 0:
+            raise _FirstFrame(x, x.axis(dim))
         raise not_streamable(
             "keeps a single frame of the whole sequence",
             "return every frame and keep the one you need yourself",

@@ -31,15 +31,16 @@ def import_model(
 
 
 def _import(model: Any, inputs: Example, max_length: int | None) -> Model:
+    max_total = max_length and max_length // inputs.rates[0]
     with torch.no_grad():
         captured = capture(model, inputs)
         try:
-            imported = lower(captured, max_length and max_length // inputs.rates[0])
+            imported = lower(captured, max_total)
         except Error:
             # A trace that holds only near the example's length shows blockers that are not there.
             if captured.excludes(4 * captured.example.total) and not captured.changes_state:
-                Prober(captured, inputs.total).limit(None)
+                Prober(captured, inputs.total).limit(None, max_total)
             raise
         prober = Prober(captured, inputs.total, [y.frames or 0 for y in imported.graph.outputs])
-        limit, shortest = prober.limit(imported.limit), prober.shortest()
+        limit, shortest = prober.limit(imported.limit, max_total), prober.shortest()
     return dataclasses.replace(imported, requirements=shortest + imported.requirements, limit=limit)

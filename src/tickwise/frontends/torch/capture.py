@@ -24,7 +24,7 @@ from tickwise.errors import BadInput, CaptureError
 from tickwise.frontends.torch.example import Example
 from tickwise.frontends.torch.pinning import PINNING_CALL, symbolic_builtins
 from tickwise.frontends.torch.scalars import following_scalars
-from tickwise.frontends.torch.substitutes import Substitutes
+from tickwise.frontends.torch.substitutes import Substitutes, masks_taken_as_given
 from tickwise.frontends.torch.symbols import on_arrays
 from tickwise.ir import TIME, Size
 
@@ -207,10 +207,9 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
             code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
             line = f" at {_describe(frame.f_code.co_filename, number, code)}"
     reason = (str(cause).strip().splitlines() or [""])[0][:300]
-    if "_detect_is_causal_mask" in "".join(traceback.format_tb(cause.__traceback__)):
+    if "numpy.object_" in reason:
         return CaptureError(
-            f"{place} looks at its mask's values{line}. Fix: pass `is_causal=True` beside a "
-            "causal mask, or `is_causal=False` beside any other."
+            f"{place} hands the length to NumPy{line}. Fix: use torch there, as in `torch.arange`."
         )
     if unknown := re.match(r"Found <class '(.*)'> in output", reason):
         return CaptureError(
@@ -238,6 +237,7 @@ def _trace_once(model: torch.nn.Module, example: Example, files: set[str]) -> Ca
         with rehearsal(model):
             with (
                 Substitutes(),
+                masks_taken_as_given(model),
                 following_scalars(model) as callers,
                 symbolic_builtins(model, files),
             ):

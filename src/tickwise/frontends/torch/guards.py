@@ -27,7 +27,7 @@ class Prober:
     example_total: int  # the user's own, which may be shorter than the traced one
     output_lengths: Sequence[Size] = ()
 
-    def limit(self, limit: Limit | None) -> Limit | None:
+    def limit(self, limit: Limit | None, max_total: int | None = None) -> Limit | None:
         """The longest stream for which the trace is known to be right."""
         traced, own = self.traced, self.traced.example.total
         elements = max(x.numel() for x in traced.example.tensors)
@@ -38,7 +38,9 @@ class Prober:
             if total > affordable:
                 return Limit(total - 1, f"the trace of {traced.name} assumes {guard.condition}")
             if self._differs(total):
-                raise self._branches(total, guard.line)
+                if max_total is None or total <= max_total:
+                    raise self._branches(total, guard.line)
+                return Limit(total - 1, f"{traced.name} takes another path for longer inputs")
         return limit
 
     def shortest(self) -> tuple[Requirement, ...]:

@@ -21,8 +21,11 @@ from tickwise.ir.model import Model
 from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
 from tickwise.ops.complex import Complex, as_complex
+from tickwise.ops.masks import PairMask, uniform_value
 from tickwise.ops.pointwise import cast
+from tickwise.ops.relative import RelativeScores
 from tickwise.ops.shapes import FirstFrames
+from tickwise.ops.windows import filled
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -40,6 +43,7 @@ class _Lowering:
         self.known: dict[Node, Any] = {}  # constants, as torch tensors, and lengths
         self.values: dict[Node, Any] = {}
         self.reads_data: set[Node] = set()
+        self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
 
     def run(self) -> Model:
         program = self.traced.program
@@ -104,7 +108,16 @@ class _Lowering:
                 self.blockers.append(blocker)
                 self.values[node] = self.stand_in(node.meta.get("val"))
             else:  # harmless if it only ends up in an attention mask
-                self.values[node] = blocker
+                self.values[node] = self.padding_mask(node) or blocker
+
+    def padding_mask(self, node: Node) -> Array | None:
+        """A comparison of positions with the length, such as `arange(n) < n`, that never varies."""
+        example = node.meta.get("val")
+        like = self.stand_in(example) if getattr(example, "dtype", None) == torch.bool else None
+        if not isinstance(like, Array) or like.time_axis is None:
+            return None
+        value = uniform_value(self.recipe(node).mask(), like.frames)
+        return None if value is None else filled(like.shape, value, like.dtype)
 
     def evaluate(self, node: Node) -> None:
         name = aten.op_name(node.target)
@@ -129,15 +142,44 @@ class _Lowering:
         ):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
             self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        elif (product := self.relative_product(node, name)) is not None:
+            self.hold_relative(node, product)
         elif node not in self.reads_data and self.has_two_time_axes(example):
-            self.values[node] = positional.pair_mask(node, self.known, self.size_of)
+            self.values[node] = self.recipe(node).mask()
         else:
             self.values[node] = _like_offline(self.call(node, name, example), example)
 
+    def recipe(self, node: Node, seed: Node | None = None) -> positional.Recipe:
+        return positional.Recipe(node, self.known, self.size_of, seed)
+
+    def relative_product(self, node: Node, name: str) -> Node | None:
+        """The product of queries and a table of positions that this node is, or rearranges."""
+        if name in ("matmul", "bmm"):
+            query, table = (self.values.get(source) for source in node.args)  # type: ignore[arg-type]
+            is_table = node.args[1] not in self.reads_data and isinstance(table, Blocker)
+            if is_table and isinstance(query, Array) and query.time_axis == query.rank - 2:
+                return node
+        sources = [x for x in positional.data_inputs(node) if x in self.relative]
+        if not sources or node in self.reads_data:
+            return None
+        if not positional.only_rearranges(node, self.relative):
+            self.reads_data.add(node)
+            return None
+        return self.relative[sources[0]]
+
+    def hold_relative(self, node: Node, product: Node) -> None:
+        query, table = product.all_input_nodes
+        recipe = self.recipe(node, product)
+        scores = RelativeScores(self.values[query], self.recipe(table).run, recipe.run)
+        self.values[node] = PairMask(recipe.run, recipe.largest_number(), scores)
+        self.relative[node] = product
+        self.reads_data.discard(node)
+
     def call(self, node: Node, name: str, example: Any) -> Any:
         args: Any
+        masks = self.masks_of_keys(node, name)
         args, kwargs = torch.fx.node.map_arg(
-            (node.args, node.kwargs), lambda n: self.operand(n, node)
+            (node.args, node.kwargs), lambda n: masks.get(n) or self.operand(n, node)
         )
         flat: list[Any] = []
         torch.fx.node.map_aggregate((args, kwargs), flat.append)
@@ -157,6 +199,23 @@ class _Lowering:
         elif lowering := held_back_lowering(name, flat):
             return lowering(*arguments.values())
         return aten.call(node.target, arguments, getattr(example, "dtype", None))
+
+    def masks_of_keys(self, node: Node, name: str) -> dict[Node, PairMask]:
+        """A mask or bias that is the same for every query only shows by its use what it is."""
+        sources: Sequence[Any] = ()
+        if name == "scaled_dot_product_attention":
+            sources = [*node.args[3:4], node.kwargs.get("attn_mask")]
+        elif name in ("add", "baddbmm", "masked_fill", "where"):
+            sources = node.args if self.has_two_time_axes(node.meta.get("val")) else ()
+        return {
+            source: self.recipe(source).mask()
+            for source in sources[: 1 if name == "baddbmm" else None]
+            if isinstance(source, Node)
+            and source not in self.reads_data
+            and source not in self.known
+            and source not in self.relative
+            and any(isinstance(self.size_of(n), Length) for n in source.meta["val"].shape[-1:])
+        }
 
     def inline(self, node: Node) -> None:
         """Lower the body of a `torch.no_grad()` or `autocast` block in place."""

@@ -1,12 +1,16 @@
 """Follows sizes that a model computes in tensors, whose values a trace would otherwise not know."""
 
 import contextlib
+import linecache
 import math
 import operator
+import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from types import FrameType
 from typing import Any
 
 import torch
@@ -155,6 +159,8 @@ class _KnownScalars(TorchFunctionMode):
         name, options = getattr(func, "__name__", ""), kwargs or {}
         if name in _IN_PYTHON and (number := self.in_python(name, args[0])) is not None:
             return number
+        if name == "__bool__" and (passing := _asserted(sys._getframe(1))) is not None:
+            return passing
         if name in _TAKE_SIZES or name in _MAKE_FROM_SIZES:
             data = args[: int(name in _TAKE_SIZES)]
             sizes: Any = map_aggregate((tuple(args[len(data) :]), options), self.as_size)
@@ -208,3 +214,10 @@ class _KnownScalars(TorchFunctionMode):
 def _is_scalar(x: Tensor) -> bool:
     wide = x.dtype in (torch.int64, torch.int32, torch.float32, torch.float64, torch.bool)
     return wide and all(isinstance(size, int) and size == 1 for size in x.shape)
+
+
+def _asserted(caller: FrameType) -> bool | None:
+    """What a tensor must be to pass an `assert`. Where it is not, the model has no result."""
+    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+    found = re.fullmatch(r"\s*assert\b( not\b)?[^;]*", line)
+    return None if found is None else not found[1]

@@ -1,7 +1,9 @@
 """Stand-ins, while tracing, for the functions that torch.export can only trace for one length."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -152,3 +154,20 @@ class Substitutes(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def masks_taken_as_given(model: torch.nn.Module) -> Iterator[None]:
+    """Without `is_causal`, torch's transformer stacks look at a mask's values to pick a kernel."""
+
+    def unhinted(stack: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = inspect.signature(stack.forward).bind(*args, **kwargs)
+        hints = {"is_causal", "tgt_is_causal"} & call.signature.parameters.keys()
+        call.arguments.update({hint: False for hint in hints if call.arguments.get(hint) is None})
+        return call.args, call.kwargs
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerDecoder):
+                hooks.enter_context(module.register_forward_pre_hook(unhinted, with_kwargs=True))
+        yield
