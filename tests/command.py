@@ -37,6 +37,11 @@ class Two(nn.Module):
     def forward(self, x):
         return x.relu(), nn.functional.avg_pool1d(x, 4)
 
+class Chatty(nn.Module):
+    def forward(self, x):
+        print("forward")
+        return -x
+
 class Skip(nn.Module):
     def forward(self, x):
         return x + nn.functional.avg_pool1d(x, 4).repeat_interleave(4, -1)

@@ -230,6 +230,8 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
     ("text", "options", "message"),
     [
         ("1,5\n2,25\n", {}, "line 1: '1,5' is ambiguous.*--decimal"),
+        ("Level, dB\n1,5\n2,25\n", {}, "ambiguous.*--decimal"),
+        ("a,b\n1,05\n2,25\n", {}, "ambiguous.*--decimal"),
         ("level\n1,5\n2\n2,25\n3,5\n", {}, "ambiguous.*--decimal"),
         ("a;b\n1,234;5\n", {}, r"line 2, column 1 \(a\): '1,234' is ambiguous.*1234.*1\.234"),
         ("1.234;5\n", {}, "ambiguous"),

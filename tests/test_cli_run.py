@@ -166,6 +166,12 @@ def test_several_outputs_go_to_a_folder_at_their_own_rates(tickwise):
     assert Path("both.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_stdout_holds_only_the_result(tickwise):
+    Path("in.csv").write_text("0.5,1\n2,3\n")
+    status, out, err = tickwise("run nets.py:Chatty in.csv -o - --to csv")
+    assert (status, out) == (0, "-0.5,-1\n-2,-3\n") and "forward" in err
+
+
 def test_pad_reaches_a_length_that_the_model_takes(tickwise):
     command = "run nets.py:Skip in.wav -o out.npy"
     assert re.search("it has 3,001 frames.*--pad adds 3 ", tickwise(command).err)

@@ -42,7 +42,8 @@ def of(program: Program) -> tuple[np.ndarray, ...]:
     """For each of a program's inputs."""
     interface = program._interface
     limit, rates = interface.model.limit, iter(interface.program.input_rates)
-    units = length(max(math.prod(port.frame) for port in interface.streamed), limit and limit.total)
+    most = None if limit is None else limit.total
+    units = length(max(math.prod(port.frame) for port in interface.streamed), most)
     return tuple(
         filled(
             port.shape(0 if port.time_axis is None else units * next(rates)),
@@ -71,14 +72,14 @@ def time_axis(declared: "Declared") -> int | None:
     )
 
 
-def declared_shape(declared: "Declared", axis: int | None, frames: int) -> list[int] | None:
+def declared_shape(declared: "Declared", axis: int | None, frames: int) -> tuple[int, ...] | None:
     """With a batch of 1. None if more than that and time is left open."""
     if declared.shape is None:
         return None
     sizes = list(declared.shape)
     if axis is not None and -len(sizes) <= axis < len(sizes):
         sizes[axis] = frames
-    return None if sizes.count(None) > 1 else [size or 1 for size in sizes]
+    return None if sizes.count(None) > 1 else tuple(size or 1 for size in sizes)
 
 
 def known_channels(declared: "Declared") -> int:

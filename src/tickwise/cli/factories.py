@@ -16,6 +16,11 @@ from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 
 
+def printing_aside() -> contextlib.AbstractContextManager[Any]:
+    """What a model's code prints must not mix with samples or JSON on stdout."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
 def _import(location: str) -> ModuleType:
     path = Path(location)
     if path.suffix != ".py":
@@ -41,7 +46,7 @@ def call(spec: str) -> tuple[Any, Any]:
     try:
         import torch
 
-        with contextlib.redirect_stdout(sys.stderr):  # stdout is for our own result
+        with printing_aside():
             factory = operator.attrgetter(name)(_import(location))
             made = factory if isinstance(factory, torch.nn.Module) else factory()
     except Exception as cause:  # the user's code can raise anything
@@ -62,7 +67,7 @@ def first_accepted(
 
     module = model if isinstance(model, torch.nn.Module) else model.module()
     for example, time_dim in candidates:
-        with contextlib.suppress(Exception), torch.no_grad(), rehearsal(module):
+        with contextlib.suppress(Exception), printing_aside(), torch.no_grad(), rehearsal(module):
             if leaves(module(torch.tensor(example))):
                 return example, time_dim
     return None

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import math
+import re
 import shutil
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from tickwise.cli.formats import npy, pcm, table, wav
 from tickwise.cli.formats.signal import Signal, numbered_columns, size_of
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Port
+from tickwise.runtime import ports
 
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive, such as .xlsx or .npz; save it as CSV or .npy",
@@ -162,7 +164,9 @@ def _floats(block: np.ndarray) -> np.ndarray:
         raise BadInput(f"{np.nanmax(np.abs(block)):g} is too large for float32") from None
 
 
-def _whole_numbers(block: np.ndarray, dtype: np.dtype[np.generic]) -> np.ndarray:
+def _converted(block: np.ndarray, port: Port) -> np.ndarray:
+    if (dtype := port.dtype).kind == "f":
+        return _floats(block)
     with np.errstate(invalid="ignore"):
         converted = block.astype(dtype)
     if (wrong := block[converted != block]).size:
@@ -190,6 +194,18 @@ def fitted(content: Signal | npy.Array, reading: Reading, port: Port, rate: floa
             raise BadInput(f"expected {rate:g} Hz, got {signal.rate:g} Hz; --resample converts it")
         signal = resampled(signal, rate)
     signal = dataclasses.replace(signal, rate=signal.rate or rate)
-    if port.dtype.kind == "f":
-        return _mapped(signal, signal.names, _floats)
-    return _mapped(signal, signal.names, lambda block: _whole_numbers(block, port.dtype))
+    return _mapped(signal, signal.names, lambda block: _converted(block, port))
+
+
+def fixed(text: str, port: Port) -> np.ndarray:
+    """The value of an input without a time axis: a `.npy` file, or a number to fill it with."""
+    with naming(text), contextlib.ExitStack() as stack:
+        if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+([eE][-+]?[0-9]+)?", text):
+            value = np.full(port.frame, float(text))
+        elif isinstance(array := open_input(text, Reading(), stack).content, npy.Array):
+            value = array.take(0, 0, array.shape[0])
+        else:
+            raise BadInput("expected a .npy file")
+        value = _converted(value, port)
+        ports.check(port, value)
+        return value

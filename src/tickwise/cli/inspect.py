@@ -38,7 +38,9 @@ def check(
     request: Request,
 ) -> None:
     """Compare streams of random lengths and chunks with the offline model."""
-    report = models.load(request).check()
-    print(report)
+    loaded = models.load(request)
+    print(report := loaded.check())
+    if isinstance(loaded, models.Saved):
+        print("A .tick file holds no offline model: chunks were compared with one whole pass.")
     if not report.ok:
         raise typer.Exit(1)

@@ -31,6 +31,7 @@ class Plan:
     """What is the same for every input."""
 
     program: Program
+    fixed: Sequence[np.ndarray]
     reading: inputs.Reading
     destination: outputs.Destination
     encoding: str | None
@@ -47,8 +48,12 @@ class Plan:
 
     @functools.cached_property
     def block_frames(self) -> int:
-        model = self.program._interface.model
-        pairs = zip((*model.inputs, *model.outputs), (Fraction(1), *self.ratios), strict=True)
+        interface = self.program._interface
+        pairs = zip(
+            (*interface.streamed, *interface.model.outputs),
+            (Fraction(1), *self.ratios),
+            strict=True,
+        )
         return max(1, _BLOCK_ELEMENTS // max(math.prod(p.frame) * ratio for p, ratio in pairs))
 
 
@@ -162,9 +167,10 @@ class _Alone:
     """A stream with a pool's methods. It spares one input the build of a pool's code."""
 
     def __init__(self, program: Program) -> None:
-        self._stream = program.stream()
+        self._program = program
 
-    def open(self) -> int:
+    def open(self, *fixed: np.ndarray) -> int:
+        self._stream = self._program.stream(*fixed)
         return 0
 
     def push(self, ids: Sequence[int], chunks: Sequence[np.ndarray]) -> list[Any]:
@@ -209,7 +215,7 @@ class _Runner:
         while self._waiting and len(self.active) < _MOST_OPEN_INPUTS:
             with self._attempt(job := self._waiting.pop()):
                 self._compare_columns(job.name, job.start(self._plan))
-                job.stream = self._pool.open()
+                job.stream = self._pool.open(*self._plan.fixed)
                 self.active[job.stream] = job
         chunks = {}
         for stream, job in list(self.active.items()):

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import tickwise as tw
+from tickwise import checking
 from tickwise.cli import examples, factories
 from tickwise.cli.options import Request
 from tickwise.errors import BadInput, Error
+from tickwise.frontends.example import Example
 from tickwise.ir import FLOAT
+from tickwise.ir.model import leaves
 from tickwise.runtime.program import Program
 
 if TYPE_CHECKING:
@@ -32,11 +35,11 @@ class Source:
     time_dim: int | list[int | None]
 
     def program(self) -> Program:
-        with _cuts_as_options():
+        with _cuts_as_options(), factories.printing_aside():
             return tw.compile(self.model, self._required_example(), **self._options())
 
-    def check(self) -> Any:
-        with _cuts_as_options():
+    def check(self) -> checking.Report:
+        with _cuts_as_options(), factories.printing_aside():
             return tw.check(self.model, self._required_example(), **self._options())
 
     def _options(self) -> dict[str, Any]:
@@ -69,6 +72,13 @@ class Saved:
         options = dataclasses.replace(program._options, sample_rate=stored or rate)
         return Program(program._interface, options)
 
+    def check(self) -> checking.Report:
+        """The file holds no offline model, so its own result in one pass stands in."""
+        program = self.program()
+        axes = [port.time_axis for port in program._interface.model.inputs]
+        example = Example.along(examples.of(program), axes)
+        return checking.compare(program, example, lambda inputs: leaves(program(*inputs)))
+
 
 def _as_options(cut: "Cut") -> str:
     words = []
@@ -79,7 +89,7 @@ def _as_options(cut: "Cut") -> str:
         channels = math.prod(size or 1 for size in cut.shape)
         sizes = (str(size or examples.length(channels, None)) for size in cut.shape)
         words += ["--shape", ",".join(sizes), "--time-dim", str(cut.shape.index(None))]
-    return f"{shlex.join(words)}  ({cut.nodes} node{'s' * (cut.nodes != 1)})"
+    return f"{shlex.join(words)}  # {cut.nodes} node{'s' * (cut.nodes != 1)}"
 
 
 @contextlib.contextmanager

@@ -10,11 +10,12 @@ from typing import Annotated, Literal
 import numpy as np
 import typer
 
-from tickwise.cli import examples, factories, inputs, jobs, models, outputs, plot
+from tickwise.cli import examples, factories, inputs, jobs, messages, models, outputs, plot
 from tickwise.cli.formats import npy, pcm, table
 from tickwise.cli.formats.signal import Signal
 from tickwise.cli.options import Request, listed, positive, taking_a_model
 from tickwise.errors import BadInput
+from tickwise.ir.model import Port
 from tickwise.runtime.ports import describe
 from tickwise.runtime.program import Program
 
@@ -35,7 +36,8 @@ def _signal_example(source: models.Source, signal: Signal) -> models.Source:
 
 
 def _array_example(source: models.Source, array: npy.Array) -> models.Source:
-    rank, axis = len(array.shape), np.ravel(source.time_dim).tolist()[0]
+    rank, dims = len(array.shape), source.time_dim
+    axis = dims if isinstance(dims, int) else dims[0]
     if axis is None or not -rank <= axis < rank:
         raise BadInput(f"--time-dim {axis} is no axis of shape {describe(array.shape)}")
     # The whole input is a length that the model accepts; a huge one is cut to keep memory flat.
@@ -56,13 +58,27 @@ def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Prog
             elif not isinstance(loaded.model, Path):
                 loaded = _signal_example(loaded, inputs.selected(content, reading))
     program = loaded.program()
-    if len(takes := program._interface.model.inputs) != 1:
-        names = ", ".join(port.name for port in takes)
+    if len(takes := program._interface.streamed) != 1:
         raise BadInput(
-            f"`run` takes a model with one input; this one has {len(takes)} ({names:.200}). Wrap "
-            "it in a module that supplies the others, or use it from Python"
+            f"`run` takes a model with one streamed input; this one has {_names(takes)}. Wrap it "
+            "in a module that splits one input's channels, or use it from Python"
         )
     return program
+
+
+def _names(ports: Sequence[Port]) -> str:
+    names = ", ".join(messages.one_line(port.name) for port in ports)
+    return f"{len(ports)} ({names:.200})" if ports else "none"
+
+
+def _fixed_inputs(program: Program, given: Sequence[str]) -> list[np.ndarray]:
+    wanted = [port for port in program._interface.model.inputs if port.time_axis is None]
+    if len(given) != len(wanted):
+        raise BadInput(
+            f"of inputs without a time axis, the model has {_names(wanted)}, and --fixed gives "
+            f"{len(given)}; each takes a .npy file, or a number to fill it with"
+        )
+    return [inputs.fixed(text, port) for text, port in zip(given, wanted, strict=True)]
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -131,6 +147,10 @@ def run(
     skip_rows: Annotated[
         int | None, typer.Option(min=0, max=10**9, help="Lines to pass over at the start of CSV.")
     ] = None,
+    fixed: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUES", help="A .npy file or a number for each input without time."),
+    ] = None,
     threads: Annotated[int, typer.Option(min=1, max=256, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -156,11 +176,14 @@ def run(
             reading = dataclasses.replace(
                 reading, channels=math.prod(program._interface.streamed[0].frame)
             )
+        constants = _fixed_inputs(program, listed(fixed, "--fixed") or [])
         if destination.is_folder:
             os.makedirs(destination.path, exist_ok=True)
         protected = frozenset(
             os.path.realpath(name) for name in (request.model, *names) if os.path.isfile(name)
         )
-        plan = jobs.Plan(program, reading, destination, encoding, header, pad, picture, protected)
+        plan = jobs.Plan(
+            program, constants, reading, destination, encoding, header, pad, picture, protected
+        )
         if jobs.run_all(plan, work, threads, quiet):
             raise typer.Exit(1)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -43,8 +43,8 @@ def export(
         str | None, typer.Option(help="The prefix of C files and functions. [default: MODEL's]")
     ] = None,
     cpu: Annotated[
-        str | None,
-        typer.Option(help="Write C only for avx512, avx2, neon or generic. [default: all]"),
+        Literal["avx512", "avx2", "neon", "generic"] | None,
+        typer.Option(help="Write C for this kind of CPU only. [default: all]"),
     ] = None,
 ) -> None:
     """Write standalone C, or one step as an ONNX graph with explicit state."""

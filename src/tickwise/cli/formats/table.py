@@ -106,15 +106,17 @@ def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) ->
     lines = Lines(file, start)
     passed = collections.deque(itertools.islice(lines, dialect.skip_rows or 0), _HEADER_LINES)
     delimiter = _delimiter(lines, dialect.decimal)
-    rows = _rows(lines, delimiter)
+    rows, ahead, offset = _rows(lines, delimiter), list(lines.waiting), lines.number + 1
     sample = list(itertools.islice(itertools.takewhile(bool, rows), _MOST_SAMPLE_LINES))
     skipped = None if dialect.skip_rows is None else list(table_layout.split(passed, delimiter))
     layout = table_layout.find_layout([row for row in sample if row], dialect.columns, skipped)
     values = [row for row in sample[layout.first :] if row and not row.is_comment]
+    above = [*passed, *ahead[: values[0].line - offset]]
     if (
         delimiter == ","
         and dialect.decimal is None
-        and table_layout.may_be_decimal_commas(values, layout)
+        and (dialect.columns is None or 1 not in layout.chosen)
+        and table_layout.may_be_decimal_commas(values, layout, above)
     ):
         raise BadInput(
             f"line {values[0].line}: {','.join(values[0].cells)!r:.40} is ambiguous: pass "

@@ -65,12 +65,16 @@ def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
     return " " if splits(" ", only_numbers=True) else next(filter(splits, ", "), ONE_COLUMN)
 
 
-def may_be_decimal_commas(rows: Sequence[Row], layout: Layout) -> bool:
-    """Whether two columns of whole numbers, split at commas, could just as well be one."""
+def may_be_decimal_commas(rows: Sequence[Row], layout: Layout, above: Sequence[str]) -> bool:
+    """Whether two columns of whole numbers, split at commas, could just as well be one.
+
+    A header among the lines `above` settles it, but `left,right` does and `Level, dB` does not.
+    """
     lines = [",".join(row.cells) for row in rows]
     if len(layout.names) != 2 or not all(map(_ONE_OR_TWO_NUMBERS.fullmatch, lines)):
         return False
-    return not layout.names[1] or any(re.search("^-0,|,0[0-9]", line) for line in lines)
+    header = next((line for line in reversed(above) if line.strip()), "")
+    return not re.search(r",\S", header) or any(re.search("^-0,|,0[0-9]", line) for line in lines)
 
 
 def _name(cell: str) -> str:
