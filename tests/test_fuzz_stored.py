@@ -11,6 +11,7 @@ import faulthandler
 import hashlib
 import itertools
 import json
+import os
 import random
 import re
 import sys
@@ -21,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from invented import Inventor
 
 import tickwise as tw
 from tickwise.backends.c import compiler
@@ -28,6 +30,7 @@ from tickwise.backends.c.target import multiply_adds
 from tickwise.ir.serial import DTYPES
 from tickwise.ops.table import PRIMITIVES
 from tickwise.runtime import container, saved, snapshots
+from tickwise.runtime.build import Options
 
 FIXTURE = Path(__file__).parent / f"fixtures/program{saved.VERSION}_snapshot{snapshots.VERSION}"
 PROGRAM, SNAPSHOT = ((FIXTURE / name).read_bytes() for name in ("model.tick", "stream.snapshot"))
@@ -114,7 +117,7 @@ def forged(kind, data, choices):
         return with_checksum(damaged(data, choices))
     content, arrays = container.unseal(kind, 99, data)
     for _ in range(choices.choice([1, 1, 1, 2, 3])):
-        if choices.random() < (0.15 if kind == "program" else 0.7):
+        if arrays and choices.random() < (0.15 if kind == "program" else 0.7):
             with np.errstate(all="ignore"):
                 change_array(arrays, choices)
         elif content:
@@ -167,6 +170,25 @@ def try_snapshot(data, program):
     return "ran"
 
 
+def check_invented(seed, folder, compare=True):
+    choices = random.Random(seed)
+    defined, chunk = choices.random() < 0.6, choices.choice([None, 1, 3])
+    model = Inventor(choices, defined).model()
+    assert try_program(saved.write(model, Options(chunk)), folder) == "ran"
+    values = np.random.default_rng(seed)
+    x, fixed = (values.normal(size=port.shape(31)).astype(np.float32) for port in model.inputs)
+    program = tw.load(folder / "model.tick")
+    pool = program.pool()
+    ids = [pool.open(fixed) for _ in range(3)]
+    parts = [pool.push(ids, [part] * 3)[1] for part in np.split(x, [1, 9])]
+    results = program(x, fixed), np.concatenate([*parts, pool.close(ids[1])])
+    if defined and compare:
+        expected = tw.load(folder / "model.tick", backend="torch")(x, fixed)
+        scale = np.abs(np.nan_to_num(expected)).max(initial=1)
+        for found in results:
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3 * scale)
+
+
 def check(seed, folder, program, samples=(PROGRAM,)):
     choices = random.Random(seed)
     sample = choices.choice(samples)
@@ -186,6 +208,11 @@ def program():
 def test_a_sample_of_damaged_and_forged_files(program, tmp_path):
     outcomes = {outcome for seed in range(120) for outcome in check(seed, tmp_path, program)}
     assert len(outcomes) == 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_graph_that_is_accepted_runs(seed, tmp_path):
+    check_invented(seed, tmp_path)
 
 
 def test_every_flipped_byte_and_every_cut_of_a_snapshot_is_refused(program):
@@ -280,6 +307,9 @@ def main(seconds, first=0):
             faulthandler.dump_traceback_later(120, exit=True)
             try:
                 counts.update(["rounds", *check(seed, Path(folder), program, samples)])
+                if seed % 10 == 0:  # torch cannot run under the sanitizers
+                    check_invented(seed, Path(folder), "LD_PRELOAD" not in os.environ)
+                    counts["invented graphs"] += 1
             except Exception as error:
                 counts["failed"] += 1
                 print(f"seed {seed}: {error!r:.300}", flush=True)
