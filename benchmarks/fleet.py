@@ -73,7 +73,7 @@ def client(rank: int, options: argparse.Namespace, folder: str) -> None:
     )
     if rank == 0:
         report(options, times, program.state_bytes)
-        print(f"save {1e3 * save:.0f} ms, restore {1e3 * restore:.0f} ms")
+        print(f"\nsave {1e3 * save:.0f} ms, restore {1e3 * restore:.0f} ms")
     dist.destroy_process_group()
 
 
@@ -90,7 +90,13 @@ def report(options: argparse.Namespace, times: dict[str, list[float]], state_byt
     print(f"\n{clients} processes: {clients * ratio('one', 'all'):.2f}x the throughput of one")
     print(f"a fleet's push: {ratio('one', 'pool'):.2f}x a pool's")
     each = statistics.median(times["all"]) / streams
-    print(f"per stream: {1e6 * each:.2f} us a push, {state_bytes:,} bytes of state")
+    print(f"per stream: {1e6 * each:.2f} us a push, {state_bytes:,} bytes of state\n")
+    rows = []
+    for rate in 10, 50, 100:
+        fit = max(1, int(0.7 / (each * rate)))
+        rows.append([rate, f"{fit:,}", f"{fit * state_bytes / 1e6:,.0f} MB", -(-100_000 // fit)])
+    header = ["pushes per s", "streams per process at 70%", "state", "processes for 100,000"]
+    print(table(header, rows, range(4)))
 
 
 if __name__ == "__main__":

@@ -107,6 +107,8 @@ PROGRAMS = {
     "lookup": lambda a, b: F.embedding((a > 0).long() * 3, b[0]),
     "losses": lambda a, b: (F.mse_loss(a, b), F.cross_entropy(a, b.argmax(1))),
     "spectrum": lambda a, b: (torch.fft.rfft(a).conj() * torch.complex(b, a)[..., :3]).imag,
+    "solving": lambda a, b: torch.linalg.solve(a[:, :4], b[:, :4]),
+    "equality": lambda a, b: torch.tensor(torch.equal(a, a.masked_fill(a == a.max(), 0))),
     "assigning": assigning,
     "copying": copying,
     "writing out": writing_out,

@@ -159,7 +159,7 @@ def test_restoring_assigns_variables_only_if_all_fit():
     assert grid.tolist() == VALUES["grid"].tolist()
 
 
-@pytest.mark.parametrize("failing", ["write_bytes", "write_text", "replace"])
+@pytest.mark.parametrize("failing", ["write_bytes", "replace"])
 def test_a_full_disk_keeps_the_checkpoint_and_other_files(failing, tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -9,11 +9,13 @@ import runpy
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 from clients import assert_all_raise, run_clients
 from dtensor_cases import whole
 from law import Apply, assert_equal, offline
+from make_fixtures import FOLDER, SNAPSHOT_AGE, flat
 from torch import nn
 
 import tickwise as tw
@@ -152,6 +154,21 @@ def test_state_moves_between_back_ends_and_failed_restores_change_nothing(tmp_pa
         with pytest.raises(tw.BadInput, match=f"(by|of|format) .*{cause}"):
             second.restore(tmp_path / cause)
     assert_finishes(second, MESH, 17)
+
+
+def test_a_version_1_checkpoint_goes_on(backend):
+    """Two processes saved it, each with one stream of the stored program."""
+    stored = FOLDER / "program1_snapshot1"
+    x, words, speaker, *expected = map(torch.from_numpy, np.load(stored / "offline.npz").values())
+    program, x = tw.load(stored / "model.tick", backend=backend), torch.cat([x, x])
+    words, speakers = torch.cat([words, words]), torch.stack([speaker, speaker])
+    fleet = program.shard(MESH, "x", 2, speakers)
+    parts = [fleet.push(x[..., :SNAPSHOT_AGE], words[..., :SNAPSHOT_AGE])]
+    fleet = program.shard(MESH, "x", 2, 0 * speakers)
+    fleet.restore(FOLDER / "fleet-1")
+    parts += [fleet.push(x[..., SNAPSHOT_AGE:], words[..., SNAPSHOT_AGE:]), fleet.flush()]
+    for y, *pieces in zip(expected, *map(flat, parts), strict=True):
+        assert_equal(joined(pieces), torch.cat([y, y]))
 
 
 def test_several_inputs_and_outputs(tmp_path, backend):

@@ -29,12 +29,13 @@ from tickwise.dtensor._relayout import digest, require_eager
 from tickwise.dtensor._tensor import DTensor, Share
 from tickwise.dtensor._variable import DVariable
 from tickwise.errors import BadInput
+from tickwise.runtime import atomic
 
 Folder: TypeAlias = str | os.PathLike[str]
 
 _VERSION = 1
 _INDEX = "tickwise-checkpoint.json"
-_OWN_FILE = re.compile(r"tickwise-([0-9a-f]{16})(-\d+\.safetensors|\.json)")
+_OWN_FILE = re.compile(r"tickwise-([0-9a-f]{16})-\d+\.safetensors")
 
 
 def name_based_save(
@@ -148,12 +149,9 @@ def _commit(grid: Grid, folder: Path, contents: dict[str, Any]) -> None:
                 f"the file of client {client} is not in {folder}; all clients must save to one "
                 "folder, on a file system that they share"
             )
-    draft = folder / f"tickwise-{token}.json"
     index = {"version": _VERSION, "sha256": _checksum(contents), "contents": contents}
-    draft.write_text(json.dumps(index) + "\n")
-    _sync(draft)
     _sync(folder)
-    draft.replace(folder / _INDEX)
+    atomic.write(folder / _INDEX, f"{json.dumps(index)}\n".encode())
     _sync(folder)
 
 

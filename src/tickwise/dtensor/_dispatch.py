@@ -72,9 +72,11 @@ def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _change_geometry(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
     name = op.overloadpacket.__name__
+    tensor: Tensor = args[0]
+    if name == "detach_":
+        return tensor
     if name not in ("as_strided_", "squeeze_", "t_", "transpose_", "unsqueeze_"):
         raise Unsupported(f"`{name}` would replace a dtensor's memory; make a new dtensor instead")
-    tensor: Tensor = args[0]
     tensor.data = getattr(aten, name[:-1])(*args, **kwargs)
     return tensor
 

@@ -64,7 +64,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 def rule_for(op: Any) -> Rule | None:
     name = op.overloadpacket.__name__.removesuffix("_")
-    if torch.Tag.pointwise in op.tags:
+    if torch.Tag.pointwise in op.tags and name != "equal":  # which gives one bool for all
         return elementwise
     return RULES.get(name)
 
@@ -75,9 +75,8 @@ def _from_right(rank: int) -> range:
 
 @_rule(
     "_to_copy alias clone copy detach empty_like fill full_like ones_like zero zeros_like "
-    "abs elu elu_backward floor_divide gelu gelu_backward hardsigmoid hardswish hardtanh "
-    "hardtanh_backward leaky_relu leaky_relu_backward masked_fill mish rsub softplus where "
-    "eq ne ge gt le lt complex polar _prelu_kernel"
+    "_prelu_kernel abs complex elu elu_backward eq floor_divide ge gelu gt hardsigmoid hardswish "
+    "hardtanh hardtanh_backward le leaky_relu leaky_relu_backward lt masked_fill mish ne polar"
 )
 def elementwise(call: Call) -> Plan:
     ranks = [x.ndim for x in call.tensors]

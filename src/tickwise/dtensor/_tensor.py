@@ -103,8 +103,14 @@ class Share:
         return self.held
 
     def whole(self) -> Tensor:
+        """With the strides that autograd sees, on which some gradients depend."""
         self.grid.require_peers()
-        return self.grid.whole(self.block(), self.specs)
+        whole, geometry = self.grid.whole(self.block(), self.specs), self.geometry
+        if whole.stride() == tuple(geometry.strides):
+            return whole
+        if 0 in geometry.strides:
+            return geometry.within(self.base.whole())
+        return geometry.empty(whole.device).copy_(whole)
 
     def written(self) -> None:
         """To be called after changing the block in place."""
