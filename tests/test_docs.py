@@ -14,7 +14,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/continual.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/continual.md", "docs/distributed.md"]
+)
 def test_examples_run(page):
     code = "\n".join(blocks(page, "python"))
     assert "assert " in code

@@ -16,9 +16,8 @@ from hypothesis import strategies as st
 from law import Apply
 
 import tickwise as tw
-from tickwise import dtensor
+from tickwise import dtensor, popxl
 from tickwise.dtensor import MATCH, UNSHARDED, DVariable, Layout, Mesh
-from tickwise.ir.tracing import OPEN_GRAPHS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -122,11 +121,8 @@ def test_bad_components_are_refused(components, message):
 
 
 def in_open_graph(model, x):
-    token = OPEN_GRAPHS.set(("a graph",))
-    try:
+    with popxl.Ir().main_graph:
         model(x)
-    finally:
-        OPEN_GRAPHS.reset(token)
 
 
 TRACERS = [tw.compile, torch.jit.trace, lambda m, x: torch.export.export(m, (x,)), in_open_graph]

@@ -98,11 +98,15 @@ def places_in(value):
             yield from places_in(item)
 
 
-def rewrite_index(choices, file):
+def change_any_item(choices, contents):
+    owner, key = choices.choice(list(places_in(contents)))
+    owner[key] = choices.choice(ODD_JSON)
+
+
+def rewrite_index(file, change):
     """With a right checksum, as a faulty writer would."""
     index = json.loads(file.read_text())
-    owner, key = choices.choice(list(places_in(index["contents"])))
-    owner[key] = choices.choice(ODD_JSON)
+    change(index["contents"])
     text = json.dumps(index["contents"], sort_keys=True)
     file.write_text(json.dumps({**index, "sha256": hashlib.sha256(text.encode()).hexdigest()}))
 
@@ -115,7 +119,7 @@ def fuzz_checkpoint(choices):
         if damage == 0:
             choices.choice([file.unlink, functools.partial(shutil.copy, other, file)])()
         elif damage == 1:
-            rewrite_index(choices, folder / INDEX)
+            rewrite_index(folder / INDEX, functools.partial(change_any_item, choices))
         elif damage < 4:
             data[choices.randrange(len(data))] ^= 1 << choices.randrange(8)
             file.write_bytes(data)
@@ -132,6 +136,13 @@ def fuzz_checkpoint(choices):
 @pytest.mark.parametrize(("fuzz", "count"), [(fuzz_string, 3000), (fuzz_checkpoint, 300)])
 def test_damaged_input_is_refused_or_read_rightly(fuzz, count):
     assert len({fuzz(random.Random(seed)) for seed in range(count)}) == 2
+
+
+def test_an_empty_tensor_in_countless_parts_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURES / "checkpoint-1", tmp_path / "copy")
+    rewrite_index(folder / INDEX, lambda c: c["tensors"]["empty"].update(parts=[10**12, 1]))
+    with pytest.raises(tw.BadInput, match="do not add up"):
+        assert_restores(folder, random.Random(0))
 
 
 def test_strings_as_people_type_them():

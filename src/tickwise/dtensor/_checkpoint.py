@@ -7,6 +7,8 @@ a whole checkpoint. A tensor is stored as the bytes of its blocks, each with its
 import contextlib
 import hashlib
 import json
+import math
+import operator
 import os
 import re
 import secrets
@@ -236,7 +238,8 @@ def _read_block(folder: Path, contents: dict[str, Any], name: str, like: Share) 
     saved_shape = np.array(
         [n // parts for n, parts in zip(shape, entry["parts"], strict=True)], int
     )
-    if (saved_shape * entry["parts"]).tolist() != shape:
+    count = math.prod(map(operator.index, entry["parts"]))
+    if (saved_shape * entry["parts"]).tolist() != shape or count != len(entry["blocks"]):
         raise ValueError(f"the blocks of {name!r} do not add up")
     for index, saved in zip(np.ndindex(*entry["parts"]), entry["blocks"], strict=True):
         start = saved_shape * index
