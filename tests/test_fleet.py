@@ -15,7 +15,6 @@ import torch
 from clients import assert_all_raise, run_clients
 from dtensor_cases import whole
 from law import Apply, assert_equal, offline
-from make_fixtures import FOLDER, SNAPSHOT_AGE, flat
 from torch import nn
 
 import tickwise as tw
@@ -156,19 +155,24 @@ def test_state_moves_between_back_ends_and_failed_restores_change_nothing(tmp_pa
     assert_finishes(second, MESH, 17)
 
 
+def write_sample(folder):
+    """What `python tests/test_fleet.py FOLDER` runs on two clients, for a new format version."""
+    fleet = compiled().shard(dtensor.create_distributed_mesh({"x": 2}), "x", 2)
+    fleet.push(X[:2, :, :23])
+    fleet.save(folder)
+    if dtensor.client_id() == 0:
+        compiled().save(folder / "model.tick")
+        np.savez(folder / "offline.npz", X[:2], offline(network(), X[:2]))
+        (folder / "tickwise-checkpoint.lock").unlink(missing_ok=True)
+
+
 def test_a_version_1_checkpoint_goes_on(backend):
-    """Two processes saved it, each with one stream of the stored program."""
-    stored = FOLDER / "program1_snapshot1"
-    x, words, speaker, *expected = map(torch.from_numpy, np.load(stored / "offline.npz").values())
-    program, x = tw.load(stored / "model.tick", backend=backend), torch.cat([x, x])
-    words, speakers = torch.cat([words, words]), torch.stack([speaker, speaker])
-    fleet = program.shard(MESH, "x", 2, speakers)
-    parts = [fleet.push(x[..., :SNAPSHOT_AGE], words[..., :SNAPSHOT_AGE])]
-    fleet = program.shard(MESH, "x", 2, 0 * speakers)
-    fleet.restore(FOLDER / "fleet-1")
-    parts += [fleet.push(x[..., SNAPSHOT_AGE:], words[..., SNAPSHOT_AGE:]), fleet.flush()]
-    for y, *pieces in zip(expected, *map(flat, parts), strict=True):
-        assert_equal(joined(pieces), torch.cat([y, y]))
+    folder = ROOT / "tests" / "fixtures" / "fleet-1"
+    x, expected = map(torch.from_numpy, np.load(folder / "offline.npz").values())
+    program = tw.load(folder / "model.tick", backend=backend)
+    start, fleet = program.shard(MESH, "x", 2).push(x[..., :23]), program.shard(MESH, "x", 2)
+    fleet.restore(folder)
+    assert_equal(joined([start, fleet.push(x[..., 23:]), fleet.flush()]), expected)
 
 
 def test_several_inputs_and_outputs(tmp_path, backend):
@@ -229,3 +233,7 @@ def test_bad_arguments_change_nothing():
         with pytest.raises(tw.BadInput, match=message):
             fleet.push(x)
     assert_finishes(fleet, MESH, 0)
+
+
+if __name__ == "__main__":
+    sys.exit(any(run_clients(2, write_sample, pathlib.Path(sys.argv[1]))))

@@ -18,7 +18,7 @@ from tickwise.dtensor._mesh import Mesh
 from tickwise.dtensor._tensor import DTensor, Share
 from tickwise.errors import BadInput
 from tickwise.ir.model import Port
-from tickwise.runtime import ports
+from tickwise.runtime import ports, snapshots
 
 if TYPE_CHECKING:
     from tickwise.runtime.pool import Pool
@@ -42,7 +42,11 @@ class Fleet:
         self._interface = interface = program._interface
         self._dim, self._streams = dim, streams
         self._layouts: dict[int, Layout] = {}
-        self._identity = {"model": program._fingerprint, "timing": interface.state_form.timing}
+        self._identity = {
+            "model": program._fingerprint,
+            "timing": interface.state_form.timing,
+            "state": snapshots.VERSION,
+        }
 
         def start() -> tuple[Any, str]:
             if integer("streams", streams, 1) % (shards := mesh.dim_size(dim)):
