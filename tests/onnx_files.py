@@ -17,7 +17,9 @@ def export(model, x, path, exporter, time_dim=-1, **options):
     if exporter == "dynamo":
         shapes = torch.export.ShapesCollection()
         shapes[x] = {axis: torch.export.Dim.DYNAMIC}
-        options.update(dynamo=True, dynamic_shapes=shapes.dynamic_shapes(model, (x,)), verbose=False)
+        options.update(
+            dynamo=True, dynamic_shapes=shapes.dynamic_shapes(model, (x,)), verbose=False
+        )
     else:
         options.update(dynamo=False, dynamic_axes={"x": {axis: "T"}})
     with quietly(), warnings.catch_warnings(action="ignore"):
@@ -28,7 +30,9 @@ def export(model, x, path, exporter, time_dim=-1, **options):
 def parsed(body, inputs="float[1, 4, T] x", outputs="y", opset=21, after="", **constants):
     """A constant is an array, a list, or the shape of a random tensor given as a tuple."""
     header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
-    model = onnx.parser.parse_model(f"{header} graph ({inputs}) => ({outputs}) {{ {body} }} {after}")
+    model = onnx.parser.parse_model(
+        f"{header} graph ({inputs}) => ({outputs}) {{ {body} }} {after}"
+    )
     random = np.random.default_rng(0)
     for name, value in constants.items():
         value = random.normal(0, 0.5, value) if isinstance(value, tuple) else np.asarray(value)

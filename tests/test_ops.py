@@ -355,3 +355,13 @@ def test_a_stored_mask_is_read_in_full():
 
     model = Apply(attend, nn.Parameter(torch.ones(2048, 2048).tril().triu(-1500)))
     assert tw.compile(model, torch.randn(1, 9, 4), time_dim=1).receptive_field == 1501
+
+
+@pytest.mark.parametrize("spoiled", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    ("size", "stride", "dilation"), [(5, 2, 1), (1, 3, 1), (3, 4, 6), (4, 2, 3)]
+)
+def test_a_transposed_convolution_spreads_nan_no_further(size, stride, dilation, spoiled):
+    x = torch.randn(1, 4, 6, 12)
+    x[0, 1, 2, 5] = spoiled
+    assert_streams(nn.ConvTranspose2d(4, 6, size, stride, dilation=dilation, groups=2), x)

@@ -15,11 +15,8 @@ import tickwise as tw
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 NARROW = {"num_filters": 2, "hidden_size": 16, "codebook_size": 4}
-NARROW_MIMI = {
-    **NARROW,
-    **{"num_hidden_layers": 2, "intermediate_size": 16, "sliding_window": 9, "head_dim": 2},
-    **{"upsample_groups": 16, "codebook_dim": 4, "vector_quantization_hidden_dimension": 4},
-}
+NARROW_MIMI = NARROW | {"num_hidden_layers": 2, "intermediate_size": 16, "sliding_window": 9}
+NARROW_MIMI |= {"head_dim": 2, "upsample_groups": 16, "codebook_dim": 4}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +66,9 @@ def test_a_language_model_with_rotary_positions_and_shared_keys():
 
 
 def test_a_streaming_conformer_waits_for_one_chunk():
+    sizes = {"hidden_size": 8, "num_mel_bins": 8, "intermediate_size": 8, "num_hidden_layers": 2}
     config = transformers.NemotronAsrStreamingEncoderConfig(
-        **{"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "num_mel_bins": 8},
-        **{"intermediate_size": 8, "subsampling_conv_channels": 2, "initializer_range": 0.3},
+        num_attention_heads=2, subsampling_conv_channels=2, initializer_range=0.3, **sizes
     )
     model = published.Wrapped(
         transformers.NemotronAsrStreamingEncoder(config),

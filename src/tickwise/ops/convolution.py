@@ -1,7 +1,9 @@
 """Convolution and transposed convolution: windows, then a product."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ import numpy as np
 from tickwise.ir import Length, Size, Window
 from tickwise.ops.array import Array, Operand, known_value
 from tickwise.ops.builder import current
+from tickwise.ops.join import join_static
 from tickwise.ops.linear import contract
 from tickwise.ops.patches import patches, per_axis
+from tickwise.ops.shapes import expand
 from tickwise.ops.table import aten
 from tickwise.ops.windows import shifted, window_count
 
@@ -90,30 +94,31 @@ def conv_transpose(
     groups: int,
     dilation: Sequence[int],
 ) -> Array:
-    """In polyphase form: an ordinary convolution that gives `stride` outputs per input."""
+    """In polyphase form: ordinary convolutions that give `stride` outputs per input."""
     kernel, offsets = _parameters(weight, bias)
     rank = kernel.ndim - 2
     strides, crops, extras, gaps = (
         per_axis(values, rank) for values in (stride, padding, output_padding, dilation)
     )
-    geometry, counts, sizes = [], [], []
+    runs, counts, sizes = [], [], []
     for i, (step, crop, extra, gap) in enumerate(zip(strides, crops, extras, gaps, strict=True)):
         size, span = x.shape[i - rank], (kernel.shape[2 + i] - 1) * gap + 1
-        # Taps that no phase uses are skipped, so that a dilated kernel stays sparse.
-        skip = gap // step if gap % step == 0 else 1
-        taps = (span - 1) // (step * skip) + 1
-        geometry.append(Window(taps, 1, skip, -(taps - 1) * skip, 0.0))
+        runs.append(_phase_runs(kernel.shape[2 + i], step, gap))
         sizes.append((size - 1) * step + span - 2 * crop + extra)
         counts.append(size + max(0, -((crop - span - extra) // step) - 1))
         current().require(sizes[-1] - 1, "enough frames for one output", too_short=True)
-    phased = _phases(kernel, groups, strides, gaps, geometry)
-    if offsets is not None:
-        offsets = np.broadcast_to(
-            offsets.reshape(groups, 1, -1), (groups, math.prod(strides), kernel.shape[1])
-        ).ravel()
-    y = _correlate(x, phased, offsets, geometry, counts, groups)
     channel = x.rank - rank - 1
-    y = y.split(channel, groups, *strides, -1)
+    kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2)
+    offsets = None if offsets is None else offsets.reshape(groups, -1)
+
+    def phases(chosen: Sequence[_Phases]) -> Array:
+        """[..., group, *phases, channel, *counts]"""
+        if len(chosen) == rank:
+            return _convolve_phases(x, kernel, offsets, chosen, counts)
+        parts = [phases([*chosen, run]) for run in runs[len(chosen)]]
+        return parts[0] if len(parts) == 1 else join_static(parts, channel + 1 + len(chosen))
+
+    y = phases([])
     spatial = [(channel + rank + 2 + i, channel + 1 + i) for i in range(rank)]
     y = y.permute([*range(channel + 1), channel + rank + 1, *(a for pair in spatial for a in pair)])
     for axis in range(channel, x.rank):
@@ -123,26 +128,45 @@ def conv_transpose(
     return y
 
 
-def _phases(
+@dataclass(frozen=True)
+class _Phases:
+    """Neighbouring outputs of a stride that read the same inputs along one axis."""
+
+    window: Window
+    taps: np.ndarray  # [phase, tap of the window]: an index into the kernel
+
+
+def _phase_runs(size: int, step: int, gap: int) -> list[_Phases]:
+    """Each reads only the inputs that reach it: a weight of zero would still pass a NaN on."""
+    back, phase = np.divmod(np.arange(size) * gap, step)
+    taps = [np.flatnonzero(phase == own)[::-1] for own in range(step)]
+    apart = gap // math.gcd(gap, step)
+    return [
+        _Phases(Window(len(reads), 1, apart, -max(reads, default=0), 0.0), np.array([*alike]))
+        for reads, alike in itertools.groupby(taps, lambda own: back[own].tolist())
+    ]
+
+
+def _convolve_phases(
+    x: Array,
     kernel: np.ndarray,
-    groups: int,
-    strides: Sequence[int],
-    gaps: Sequence[int],
-    geometry: Sequence[Window],
-) -> np.ndarray:
-    """A transposed kernel as an ordinary one whose outputs are [group, *phases, channel]."""
-    inputs, outputs, *size = kernel.shape
-    taps = [window.size for window in geometry]
-    phased = np.zeros((groups, *strides, outputs, inputs // groups, *taps), kernel.dtype)
-    grouped = kernel.reshape(groups, inputs // groups, outputs, *size).swapaxes(1, 2)
-    for index in np.ndindex(*size):
-        places = [divmod(k * gap, step) for k, gap, step in zip(index, gaps, strides, strict=True)]
-        phase = [phase for _, phase in places]
-        tap = [
-            w.size - 1 - back // w.dilation for (back, _), w in zip(places, geometry, strict=True)
-        ]
-        phased[(slice(None), *phase, ..., *tap)] = grouped[(..., *index)]
-    return phased.reshape(-1, inputs // groups, *taps)
+    bias: np.ndarray | None,
+    runs: Sequence[_Phases],
+    counts: Sequence[Size],
+) -> Array:
+    """`kernel[group, output, input, *size]` and `bias[group, output]`, for one run of each axis."""
+    rank, (groups, outputs, inputs) = len(runs), kernel.shape[:3]
+    channels = (groups, *(len(run.taps) for run in runs), outputs)
+    offsets = None if bias is None else np.expand_dims(bias, tuple(range(1, rank + 1)))
+    if not all(run.window.size for run in runs):
+        value = np.zeros(()) if offsets is None else offsets.reshape(*offsets.shape, *[1] * rank)
+        return expand(value.astype(x.dtype), [*x.shape[: -rank - 1], *channels, *counts])
+    for i, run in enumerate(runs):
+        kernel = np.moveaxis(kernel.take(run.taps, 3 + 2 * i), 3 + 2 * i, 1 + i)
+    weight = kernel.reshape(-1, inputs, *kernel.shape[-rank:])
+    offsets = None if offsets is None else np.broadcast_to(offsets, channels).ravel()
+    y = _correlate(x, weight, offsets, [run.window for run in runs], counts, groups)
+    return y.split(-rank - 1, *channels)
 
 
 @aten("convolution")

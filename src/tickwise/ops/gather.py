@@ -1,7 +1,7 @@
 """Table look-ups: embeddings, positions and indexing by tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -118,12 +118,13 @@ def gather(source: Operand, dim: int, picks: Operand, *_: Any) -> Array:
     return from_order(primitives.take(table, flat.in_order()), flat.time_axis)
 
 
-def _triangle(x: Array, kept: np.ndarray) -> Array:
-    return where(kept, x, np.zeros((), x.dtype))
+def _triangle(x: Array, diagonal: int, keeps: Callable[..., np.ndarray]) -> Array:
+    rows, columns = np.indices(static(x.shape[-2:]))
+    return where(keeps(columns - rows, diagonal), x, np.zeros((), x.dtype))
 
 
-aten("tril")(lambda x, k: _triangle(x, np.tri(*static(x.shape[-2:]), k, bool)))
-aten("triu")(lambda x, k: _triangle(x, ~np.tri(*static(x.shape[-2:]), k - 1, bool)))
+aten("tril")(lambda x, diagonal: _triangle(x, diagonal, np.less_equal))
+aten("triu")(lambda x, diagonal: _triangle(x, diagonal, np.greater_equal))
 
 
 @aten("one_hot")

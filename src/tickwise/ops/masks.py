@@ -240,7 +240,7 @@ def hides_no_more(masks: Sequence[PairMask], other: PairMask, frames: Length) ->
 def uniform_value(mask: PairMask, frames: Length) -> Any:
     """The one value that a mask has at every length, else None."""
     span = max(frames.settled + frames.period, _LEAST_PROBE_FRAMES // 4)
-    far = math.ceil(2 * max(mask.largest_number, _LEAST_PROBE_FRAMES) / min(frames.rate, 1))
+    far = math.ceil(2 * max(mask.largest_number, _LEAST_PROBE_FRAMES) / min(float(frames.rate), 1))
     seen: set[Any] = set()
     for total in (*range(1, span), *range(far, far + 16 + frames.period, frames.period // 16 + 1)):
         try:

@@ -177,7 +177,7 @@ class _Lowering:
 
     def call(self, node: Node, name: str, example: Any) -> Any:
         args: Any
-        masks = self.masks_of_keys(node, name)
+        masks: dict[Node, Any] = self.masks_of_keys(node, name)
         args, kwargs = torch.fx.node.map_arg(
             (node.args, node.kwargs), lambda n: masks.get(n) or self.operand(n, node)
         )
