@@ -42,7 +42,7 @@ def small():
 
 def test_every_offline_primitive_has_a_rule():
     own_rule = {name for name, op in PRIMITIVES.items() if op.role is not Role.POINTWISE}
-    in_steps = {name for name, op in PRIMITIVES.items() if op.role is Role.STATE}
+    in_steps = {name for name, op in PRIMITIVES.items() if op.role is Role.STATE or not op.streams}
     assert own_rule - in_steps == set(RULES)
 
 

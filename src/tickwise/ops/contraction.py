@@ -37,6 +37,8 @@ def sum_of_products(a: Array, b: Array, summed: Sequence[int]) -> Array:
         return reduce("sum", [a, b], summed)
     sizes = list(map(max, static(a.shape), static(b.shape)))
     outputs = math.prod(size for axis, size in enumerate(sizes) if axis not in summed)
+    if max(_own_axes(a, b, summed)) > max(_own_axes(b, a, summed)):
+        a, b = b, a
     # Lanes along `a` leave the result transposed, which its reader will pay for.
     if _cost(b, a, summed) + _MOVE_COST * outputs < _cost(a, b, summed):
         a, b = b, a

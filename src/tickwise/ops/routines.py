@@ -1,5 +1,6 @@
 """The primitives that only a `Routine` has, each with its shape rule."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -12,14 +13,16 @@ from tickwise.ops.pointwise import cast
 from tickwise.ops.primitives import framewise
 from tickwise.ops.table import Role, primitive
 
-LOOP = primitive("loop", Role.OPAQUE)
-PUT = primitive("put", Role.OPAQUE)
-ARGSORT = primitive("argsort", Role.OPAQUE)
-NOISE = primitive("noise", Role.OPAQUE)
-CONTIGUOUS = primitive("contiguous", Role.OPAQUE)
-REPLICAS = primitive("replicas", Role.VIEW)
-REPLICA_INDEX = primitive("replica_index", Role.OPAQUE)
-ROUND_TO_HALF = primitive(
+_primitive = functools.partial(primitive, streams=False)
+
+LOOP = _primitive("loop", Role.OPAQUE)
+PUT = _primitive("put", Role.OPAQUE)
+ARGSORT = _primitive("argsort", Role.OPAQUE)
+NOISE = _primitive("noise", Role.OPAQUE)
+CONTIGUOUS = _primitive("contiguous", Role.OPAQUE)
+REPLICAS = _primitive("replicas", Role.VIEW)
+REPLICA_INDEX = _primitive("replica_index", Role.OPAQUE)
+ROUND_TO_HALF = _primitive(
     "round_to_half", Role.POINTWISE, c="tw_to_half(tw_splat({0}))[0]", vector="tw_to_half({0})"
 )
 

@@ -33,6 +33,7 @@ class Primitive:
     takes: str = "numbers"  # or "floats" or "bools"; all operands have one dtype
     gives: Any = None  # the result's dtype, if not theirs
     costly: bool = False  # too large to repeat for each register of a tile
+    streams: bool = True  # False: only a `Routine` has it
 
 
 PRIMITIVES: dict[str, Primitive] = {}

@@ -66,7 +66,8 @@ def _verify_nodes(graph: Graph) -> None:
 
 def _verify_node(node: Node) -> None:
     is_pointwise = node.op in PRIMITIVES and role_of(node.op) is Role.POINTWISE
-    _need(is_pointwise or node.op in RULES, "no such op; a later tickwise may have it")
+    is_known = (is_pointwise and PRIMITIVES[node.op].streams) or node.op in RULES
+    _need(is_known, "no such op; a later tickwise may have it")
     is_scan = node.op == primitives.SCAN
     _need(len(node.outputs) == 1 or (is_scan and bool(node.outputs)), "it needs one output")
     if is_pointwise:

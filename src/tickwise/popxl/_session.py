@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from tickwise.backends.c.routine import NativeRoutine, plan
-from tickwise.backends.c.target import Target
+from tickwise.backends.c.routine import NativeRoutine
 from tickwise.ir import Kind
 from tickwise.popxl import _printing, dtypes
 from tickwise.popxl._data import as_array
@@ -21,7 +20,7 @@ from tickwise.popxl._lowering import lower
 from tickwise.popxl._weights import Weight
 from tickwise.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from tickwise.popxl.tensor import Constant, Tensor, Variable
-from tickwise.runtime.memory_report import MemoryReport, TensorMemory, memory_report
+from tickwise.runtime.memory_report import MemoryReport, TensorMemory, memory_report, not_planned
 
 if TYPE_CHECKING:
     from tickwise.backends.torch.routine import TorchRoutine
@@ -250,11 +249,9 @@ class Session:
 
     def memory_report(self) -> MemoryReport:
         """Each tensor's kind, bytes, live range and offset in the native code, and the peak."""
-        if isinstance(self._routine, NativeRoutine):
-            layout = self._routine.layout
-        else:
-            layout = plan(self._lowered.routine, Target(lanes=8, registers=16))
-        report = memory_report(layout, self._lowered.names)
+        if not isinstance(self._routine, NativeRoutine):
+            raise not_planned()
+        report = memory_report(self._routine.layout, self._lowered.names)
         stored = {x.name for x in report.tensors}
         kinds: dict[type, Kind] = {Constant: Kind.CONSTANT, Variable: Kind.VARIABLE}
         others = [

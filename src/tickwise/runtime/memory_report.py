@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tickwise.backends.c.engine import NativeEngine
 from tickwise.backends.c.layout import Layout, lifetimes
 from tickwise.backends.c.places import Buffer, Space
 from tickwise.backends.c.steps import buffers_of, calls_of
@@ -15,6 +16,7 @@ from tickwise.errors import Error
 from tickwise.ir import Kind, Tensor
 from tickwise.passes.memory import aligned
 from tickwise.runtime.explain import printable, table
+from tickwise.runtime.interface import Interface
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -111,6 +113,17 @@ class MemoryReport:
         return figure
 
 
+def not_planned() -> Error:
+    return Error("the torch back end leaves memory to PyTorch; report on backend='native' instead")
+
+
+def of_stream(interface: Interface) -> MemoryReport:
+    """The variables are those of one stream; the intermediates, those of one batch of ticks."""
+    if not isinstance(interface.engine, NativeEngine):
+        raise not_planned()
+    return memory_report(interface.engine.states("stream").build.layout, {})
+
+
 def memory_report(layout: Layout, names: Mapping[Tensor, str]) -> MemoryReport:
     """Of the layout's first function. A buffer without a name takes that of its first user."""
     function = layout.functions[0]
@@ -118,9 +131,9 @@ def memory_report(layout: Layout, names: Mapping[Tensor, str]) -> MemoryReport:
     for call in calls_of(function.steps):
         for buffer in buffers_of(call):
             users = (node for node in call.nodes if buffer.tensor in (*node.outputs, *node.inputs))
-            found.setdefault(buffer, next(users, call.nodes[0]).source)
+            found.setdefault(buffer, next(users, call.nodes[0]).source or "model")
     lives = lifetimes(function)
-    found |= {buffer: "input" for buffer in function.inputs if buffer in found}
+    found |= dict.fromkeys(function.inputs, "input")
     tensors = [
         TensorMemory(
             (buffer.tensor and names.get(buffer.tensor)) or found.get(buffer, "input"),

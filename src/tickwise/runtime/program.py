@@ -12,7 +12,7 @@ from tickwise.backends.c import export
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Model
 from tickwise.passes import limits, timing
-from tickwise.runtime import atomic, explain, ports, saved
+from tickwise.runtime import atomic, explain, memory_report, ports, saved
 from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
@@ -169,6 +169,10 @@ class Program:
         ]
         header = ("layer", "rate", "look-ahead", "state bytes", "kernels")
         return f"{explain.table(header, rows, right=(1, 2, 3))}\n\n{self._summary()}"
+
+    def memory_report(self) -> memory_report.MemoryReport:
+        """Each tensor's kind, bytes, live range and offset in the native code, and the peak."""
+        return memory_report.of_stream(self._interface)
 
     def _summary(self) -> str:
         seconds = (

@@ -37,12 +37,7 @@ class Generated:
 
     def pack_weights(self, memory: np.ndarray) -> None:
         """Moves the weights into zeroed bytes."""
-        for buffer in self.layout.weights:
-            assert buffer.data is not None
-            start = self.layout.offsets[buffer]
-            packed = memory[start : start + buffer.nbytes].view(buffer.dtype)
-            packed.reshape(buffer.data.shape)[...] = buffer.data
-            buffer.data = None
+        self.layout.pack_weights(memory)
 
 
 def assembled(settings: str, body: str) -> str:
@@ -80,7 +75,7 @@ def c_length(size: Size, total: str) -> str:
     return str(size.at(_Integer(total), lambda a, b: _Integer(f"tw_most({a}, {b})")))
 
 
-def _has_denormal_literal(graph: Graph) -> bool:
+def has_denormal_literal(graph: Graph) -> bool:
     """An epsilon that small must not be flushed to zero."""
     literals = (x.scalar for node in graph.nodes for x in node.inputs if x.dtype == FLOAT)
     return any(value and abs(value) < np.finfo(FLOAT).tiny for value in literals)
@@ -124,7 +119,7 @@ class _Emitter:
             "RECURRENT": int(is_recurrent(program)),
             "INPUTS": len(program.inputs),
             "OUTPUTS": len(program.step.outputs),
-            "FLUSH": int(not any(map(_has_denormal_literal, (program.step, program.setup)))),
+            "FLUSH": int(not any(map(has_denormal_literal, (program.step, program.setup)))),
             "PROFILE": int(profile),
         }
         functions = [*self.step_function(), "", *self.setup_function()]

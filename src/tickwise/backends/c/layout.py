@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tickwise.backends.c.lowering import Function
 from tickwise.backends.c.places import Buffer, Space
 from tickwise.backends.c.steps import Loop, Step, buffers_of
@@ -24,6 +26,15 @@ class Layout:
     @property
     def weights(self) -> list[Buffer]:
         return [buffer for buffer in self.offsets if buffer.space is Space.WEIGHTS]
+
+    def pack_weights(self, memory: np.ndarray) -> None:
+        """Moves the weights into zeroed bytes."""
+        for buffer in self.weights:
+            assert buffer.data is not None
+            start = self.offsets[buffer]
+            packed = memory[start : start + buffer.nbytes].view(buffer.dtype)
+            packed.reshape(buffer.data.shape)[...] = buffer.data
+            buffer.data = None
 
 
 def _uses(steps: Sequence[Step], elsewhere: set[Buffer]) -> list[list[Buffer]]:

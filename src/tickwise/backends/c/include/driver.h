@@ -14,24 +14,6 @@ typedef struct {
   int64_t output_stop[TW_OUTPUTS];
 } tw_job;
 
-/* Denormals appear as state decays in silence, and would slow every operation on them. */
-TW_INLINE uint64_t tw_set_float_mode(int restore, uint64_t saved) {
-#if defined(__SSE__)
-  uint32_t before = (uint32_t)saved;
-  if (!restore) __asm__ volatile("stmxcsr %0" : "=m"(before));
-  /* The exception flags stay: changing them, or raising one anew, stalls the core. */
-  uint32_t wanted = restore ? before : (before & 0x3f) | (TW_FLUSH ? 0x9fc0 : 0x1f80);
-  __asm__ volatile("ldmxcsr %0" : : "m"(wanted) : "memory");
-  return before;
-#elif defined(__aarch64__)
-  uint64_t before, wanted = restore ? saved : TW_FLUSH << 24;
-  __asm__ volatile("mrs %0, fpcr; msr fpcr, %1" : "=&r"(before) : "r"(wanted) : "memory");
-  return before;
-#else
-  return restore ? 0 : saved;
-#endif
-}
-
 TW_INLINE tw_clock *tw_clock_of(const tw_job *job) { return (tw_clock *)job->state; }
 
 TW_INLINE int64_t tw_ticks_after(int64_t units) {

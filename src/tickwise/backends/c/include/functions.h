@@ -1,6 +1,24 @@
 /* Elementary functions on vectors, within a few float32 roundings, NaN and infinity included.
  * The coefficients are least-error fits on the stated ranges. */
 
+/* Denormals appear as state decays in silence, and would slow every operation on them. */
+TW_INLINE uint64_t tw_set_float_mode(int restore, uint64_t saved) {
+#if defined(__SSE__)
+  uint32_t before = (uint32_t)saved;
+  if (!restore) __asm__ volatile("stmxcsr %0" : "=m"(before));
+  /* The exception flags stay: changing them, or raising one anew, stalls the core. */
+  uint32_t wanted = restore ? before : (before & 0x3f) | (TW_FLUSH ? 0x9fc0 : 0x1f80);
+  __asm__ volatile("ldmxcsr %0" : : "m"(wanted) : "memory");
+  return before;
+#elif defined(__aarch64__)
+  uint64_t before, wanted = restore ? saved : TW_FLUSH << 24;
+  __asm__ volatile("mrs %0, fpcr; msr fpcr, %1" : "=&r"(before) : "r"(wanted) : "memory");
+  return before;
+#else
+  return restore ? 0 : saved;
+#endif
+}
+
 #define TW_ROUNDER 12582912.0f /* adding 1.5 * 2^23 rounds to an integer, left in the low bits */
 
 TW_INLINE tw_vec tw_clamp(tw_vec x, float low, float high) {
