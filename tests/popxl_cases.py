@@ -84,7 +84,13 @@ case("operators", *[lambda a, b: (2 - a) * -b / (3 + a * a) + 1 / b + 2**a] * 2,
 case("pow", ops.pow, torch.pow, positive(4, 3), (3,))
 case("pow of literals", *[lambda x: x**2 + x**0.5 + x**-1.3 + x**0] * 2, positive(6))
 case("equal", ops.equal, torch.eq, ints(1, 2, 3), ints([1], [3]))
-case("logic", lambda a, b: (a & ~b) | b[:1], lambda a, b: (a != 0) & (b == 0), ints(1, 0, 5), ints(0, 0, 2))
+case(
+    "logic",
+    lambda a, b: (a & ~b) | b[:1],
+    lambda a, b: (a != 0) & (b == 0),
+    ints(1, 0, 5),
+    ints(0, 0, 2),
+)
 case("integer div", ops.div, torch.floor_divide, ints(7, -7, 7, -8), ints(2, 2, -2, -2))
 case("integer fmod", ops.fmod, torch.fmod, ints(7, -7, 7, -8), ints(2, 2, -2, -3))
 case("integer pow", *[lambda a, b: a**b + a**3] * 2, ints(7, -3, 2), ints(2, 3, 30))
@@ -95,15 +101,35 @@ case("cast", lambda x: ops.cast(x, popxl.float64), torch.Tensor.double, (5,))
 case("cast to int", lambda x: ops.cast(x * 3, popxl.int16), lambda x: (x * 3).short(), (9,))
 case("detach", *[lambda x: x * x.detach()] * 2, (4,))
 case("identity", ops.identity, torch.clone, (4,))
-case("scaled_add", lambda x, y, a: ops.scaled_add(x, y, a, 0.5), lambda x, y, a: a * x + y / 2, (3, 4), (4,), ())
+case(
+    "scaled_add",
+    lambda x, y, a: ops.scaled_add(x, y, a, 0.5),
+    lambda x, y, a: a * x + y / 2,
+    (3, 4),
+    (4,),
+    (),
+)
 case("increment_mod", lambda x: ops.increment_mod(x, 2, 5), lambda x: (x + 2) % 5, ints(0, 3, 4))
 
-for a, b in [((5, 7), (7, 19)), ((40, 3), (3, 2)), ((7,), (7,)), ((7,), (2, 7, 3)), ((2, 5, 7), (7,)), ((2, 1, 3, 4), (5, 4, 6)), ((3, 1), (1, 4))]:
+for a, b in [
+    ((5, 7), (7, 19)),
+    ((40, 3), (3, 2)),
+    ((7,), (7,)),
+    ((7,), (2, 7, 3)),
+    ((2, 5, 7), (7,)),
+    ((2, 1, 3, 4), (5, 4, 6)),
+    ((3, 1), (1, 4)),
+]:
     case(f"matmul {a} {b}", ops.matmul, torch.matmul, a, b)
 case("matmul of transposes", *[lambda a, b: a.T @ b.T @ b @ a] * 2, (6, 9), (18, 6))
 case("integer matmul", ops.matmul, torch.matmul, ints([1, 2], [3, 4]), ints([5, 6], [7, -8]))
 MATRIX = normal(7, 5)
-case("matmul by a constant", lambda x: MATRIX @ (x @ MATRIX).T, lambda x: torch.tensor(MATRIX) @ (x @ torch.tensor(MATRIX)).T, (3, 7))
+case(
+    "matmul by a constant",
+    lambda x: MATRIX @ (x @ MATRIX).T,
+    lambda x: torch.tensor(MATRIX) @ (x @ torch.tensor(MATRIX)).T,
+    (3, 7),
+)
 
 case("reshape", *[lambda x: x.T.reshape((2, -1)).flatten()] * 2, (3, 4))
 case("transpose", lambda x: x.transpose((2, 0, 1)), lambda x: x.permute(2, 0, 1), (2, 3, 4))
@@ -113,36 +139,92 @@ case("slice backwards", lambda x: x[:, 3:0:-2], lambda x: x[:, [3, 1]], (2, 5))
 case("slice by axis", lambda x: ops.slice(x, 1, 3, axis=-1), lambda x: x[:, 1:3], (2, 5))
 case("subsample", lambda x: ops.subsample(x, [2]), lambda x: x[::2], (5, 3))
 case("diag", *[lambda x: x.diag()] * 2, (5, 3))
-case("concat", lambda a, b: ops.concat([a, b, a], 1), lambda a, b: torch.cat([a, b, a], 1), (2, 3), (2, 1))
+case(
+    "concat",
+    lambda a, b: ops.concat([a, b, a], 1),
+    lambda a, b: torch.cat([a, b, a], 1),
+    (2, 3),
+    (2, 1),
+)
 case("split", lambda x: ops.mul(*ops.split(x, 2, 1)), lambda x: torch.mul(*x.chunk(2, 1)), (3, 8))
 case("index by a list", *[lambda x: x[[2, -1, 2]]] * 2, (4, 3))
 case("index by a mask", lambda x, m: x[m], lambda x, m: x * m, (4,), normal(4) > 0)
-case("gather", lambda x, i: ops.gather(x, i, 1), lambda x, i: x[:, i], (2, 4, 20), ints([3, 0], [3, 1]))
-case("gather outside", lambda x, i: ops.gather(x, i, zero_OOR=True), lambda x, i: F.pad(x, (0, 0, 0, 1))[[1, 3, 3, 3]], (3, 2), ints(1, -1, 3, 2**31 - 1))
-case("groupedgather", lambda x, i: ops.groupedgather(x, i, 2, 2), lambda x, i: torch.stack([x[0][:, i[0]], x[1][:, i[1]]]), (2, 3, 4), ints([0, 3, 0], [1, 2, 2]))
+case(
+    "gather",
+    lambda x, i: ops.gather(x, i, 1),
+    lambda x, i: x[:, i],
+    (2, 4, 20),
+    ints([3, 0], [3, 1]),
+)
+case(
+    "gather outside",
+    lambda x, i: ops.gather(x, i, zero_OOR=True),
+    lambda x, i: F.pad(x, (0, 0, 0, 1))[[1, 3, 3, 3]],
+    (3, 2),
+    ints(1, -1, 3, 2**31 - 1),
+)
+case(
+    "groupedgather",
+    lambda x, i: ops.groupedgather(x, i, 2, 2),
+    lambda x, i: torch.stack([x[0][:, i[0]], x[1][:, i[1]]]),
+    (2, 3, 4),
+    ints([0, 3, 0], [1, 2, 2]),
+)
 PLACES = ints([2, 0], [1, 3], [0, 1])
-case("scatter", lambda x, i, v: ops.scatter(x, i - 4, v, 1), lambda x, i, v: x.scatter(1, i, v), (4, 4), PLACES, (3, 2))
+case(
+    "scatter",
+    lambda x, i, v: ops.scatter(x, i - 4, v, 1),
+    lambda x, i, v: x.scatter(1, i, v),
+    (4, 4),
+    PLACES,
+    (3, 2),
+)
 for how, theirs in {"sum": "sum", "max": "amax", "min": "amin"}.items():
     case(
         f"scatter_reduce {how}",
         lambda v, i, x, how=how: ops.scatter_reduce(v, i, how, x),
         lambda v, i, x, how=theirs: x.scatter_reduce(0, i, v, how),
-        (4, 2), ints([2, 0], [1, 0], [2, 2], [2, 0]), (3, 2),
+        (4, 2),
+        ints([2, 0], [1, 0], [2, 2], [2, 0]),
+        (3, 2),
     )
     case(
         f"scatter_reduce {how} of rows",
         lambda v, i, how=how: ops.scatter_reduce(v, i, how, axis_size=5),
-        lambda v, i, how=theirs: torch.zeros(5, 3).scatter_reduce(0, i[:, None].expand(4, 3), v, how, include_self=False),
-        (4, 3), ints(3, 0, 3, 1),
+        lambda v, i, how=theirs: torch.zeros(5, 3).scatter_reduce(
+            0, i[:, None].expand(4, 3), v, how, include_self=False
+        ),
+        (4, 3),
+        ints(3, 0, 3, 1),
     )
-case("scatter_reduce none", lambda v, i: ops.scatter_reduce(v, i, "none", axis_size=2), lambda v, i: v[[1, 2]], (3, 2), ints(1, 0, 1))
-case("onehot", lambda i, v: ops.onehot(i, popxl.constant(4), v, 1), lambda i, v: v[F.one_hot(i, 4)].movedim(-1, 1), PLACES, (2,))
-case("dynamic_slice", lambda x, i: ops.dynamic_slice(x, i, [0, 2], [2, 1], False), lambda x, i: x[1:3, :, 3:4], (4, 2, 5), ints(1, 3))
+case(
+    "scatter_reduce none",
+    lambda v, i: ops.scatter_reduce(v, i, "none", axis_size=2),
+    lambda v, i: v[[1, 2]],
+    (3, 2),
+    ints(1, 0, 1),
+)
+case(
+    "onehot",
+    lambda i, v: ops.onehot(i, popxl.constant(4), v, 1),
+    lambda i, v: v[F.one_hot(i, 4)].movedim(-1, 1),
+    PLACES,
+    (2,),
+)
+case(
+    "dynamic_slice",
+    lambda x, i: ops.dynamic_slice(x, i, [0, 2], [2, 1], False),
+    lambda x, i: x[1:3, :, 3:4],
+    (4, 2, 5),
+    ints(1, 3),
+)
 case(
     "dynamic_update",
     lambda x, i, v: ops.dynamic_update(x, i, v, [0, 1], [2, 2], False),
     lambda x, i, v: x * F.pad(0 * v, (3, 0, 1, 1), value=1) + F.pad(v, (3, 0, 1, 1)),
-    (4, 5), ints(1, 3), (2, 2),
+    (4, 5),
+    ints(1, 3),
+    (2, 2),
 )
 
 REDUCTIONS = {
@@ -174,37 +256,112 @@ case("argmax", lambda x: ops.argmax(x, 1), lambda x: x.argmax(1).int(), (3, 20))
 case("argmin", ops.argmin, lambda x: x.argmin(0).int(), ints(4, 1, 1, 7))
 case("cumsum", lambda x: ops.cumsum(x, 1), lambda x: x.cumsum(1), (2, 5, 3))
 case("topk", lambda x: ops.topk(x, 9, 1, True, True)[0], lambda x: x.topk(9, 1)[0], (2, 37, 3))
-case("topk positions", lambda x: ops.topk(x, 4, 0, False, True)[1], lambda x: x.argsort(stable=True)[:4].int(), ints(5, 1, 5, 1, 5, 9))
-case("histogram", lambda x: ops.histogram(x, [0.5, 1], True), lambda x: torch.bucketize(x.abs(), torch.tensor([0.5, 1]), right=True).bincount().to(torch.uint32), np.array([0.1, -0.5, 1, -3, 0.7, 2], np.float32))
+case(
+    "topk positions",
+    lambda x: ops.topk(x, 4, 0, False, True)[1],
+    lambda x: x.argsort(stable=True)[:4].int(),
+    ints(5, 1, 5, 1, 5, 9),
+)
+case(
+    "histogram",
+    lambda x: ops.histogram(x, [0.5, 1], True),
+    lambda x: (
+        torch.bucketize(x.abs(), torch.tensor([0.5, 1]), right=True).bincount().to(torch.uint32)
+    ),
+    np.array([0.1, -0.5, 1, -3, 0.7, 2], np.float32),
+)
 case("softmax", lambda x: ops.softmax(x, -1), lambda x: x.softmax(-1), (3, 10))
-case("softmax of later axes", lambda x: ops.softmax(x, 1), lambda x: x.flatten(1).softmax(1).view_as(x), (2, 3, 4))
+case(
+    "softmax of later axes",
+    lambda x: ops.softmax(x, 1),
+    lambda x: x.flatten(1).softmax(1).view_as(x),
+    (2, 3, 4),
+)
 
-case("group_norm", lambda x, w, b: ops.group_norm(x, w, b, 2), lambda x, w, b: F.group_norm(x, 2, w, b), (2, 6, 3), (6,), (6,))
+case(
+    "group_norm",
+    lambda x, w, b: ops.group_norm(x, w, b, 2),
+    lambda x, w, b: F.group_norm(x, 2, w, b),
+    (2, 6, 3),
+    (6,),
+    (6,),
+)
 case("layer_norm", ops.layer_norm, lambda x, w, b: F.layer_norm(x, (9,), w, b), (3, 9), (9,), (9,))
-case("batch_norm_inference", ops.batch_norm_inference, lambda x, w, b, m, v: ((x.mT - m) / (v + 1e-5).sqrt() * w + b).mT, (2, 3, 4), (3,), (3,), (3,), positive(3))
+case(
+    "batch_norm_inference",
+    ops.batch_norm_inference,
+    lambda x, w, b, m, v: ((x.mT - m) / (v + 1e-5).sqrt() * w + b).mT,
+    (2, 3, 4),
+    (3,),
+    (3,),
+    (3,),
+    positive(3),
+)
 for reduction, ignored in [("mean", None), ("mean", 2), ("sum", -1), ("none", 2)]:
     labels, options = ints(1, ignored or 0, 4, 0), {"reduction": reduction}
     case(
         f"nll_loss {reduction} {ignored}",
         lambda x, i, n=ignored, o=options: ops.nll_loss(x, i, n, **o),
         lambda x, i, n=ignored, o=options: F.nll_loss(x.log(), i, ignore_index=n or -100, **o),
-        positive(4, 5), labels,
+        positive(4, 5),
+        labels,
     )
-case("nll_loss of logs", lambda x, i: ops.nll_loss(x, i, log_prob=True), F.nll_loss, (3, 5), ints(1, 4, 0))
+case(
+    "nll_loss of logs",
+    lambda x, i: ops.nll_loss(x, i, log_prob=True),
+    F.nll_loss,
+    (3, 5),
+    ints(1, 4, 0),
+)
 case(
     "nll_loss_with_softmax_grad",
     lambda x, i: ops.nll_loss_with_softmax_grad(ops.softmax(x, 1), i, 3, ignore_index=0)[1],
     lambda x, i: torch.func.grad(lambda x: 3 * F.cross_entropy(x, i, ignore_index=0))(x),
-    (3, 5), ints(1, 4, 0),
+    (3, 5),
+    ints(1, 4, 0),
 )
 
 case("conv", ops.conv, F.conv2d, (2, 3, 5, 6), (4, 3, 3, 2))
-case("conv in groups", lambda x, w: ops.conv(x, w, (2, 1), (1, 0, 2, 3), (1, 2), 2), lambda x, w: F.conv2d(F.pad(x, (0, 3, 1, 2)), w, None, (2, 1), 0, (1, 2), 2), (1, 4, 5, 6), (6, 2, 2, 3))
-case("depthwise conv", lambda x, w: ops.conv(x, w, groups=3, pad_type="same_lower"), lambda x, w: F.conv1d(F.pad(x, (2, 1)), w, groups=3), (2, 3, 7), (3, 1, 4))
-case("conv_transpose", lambda x, w: ops.conv_transpose(x, w, (2, 3), (1, 0, 1, 0), groups=2, output_padding=(1, 2)), lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), (1, 0), (1, 2), 2), (2, 4, 3, 2), (4, 3, 3, 2))
-case("conv_transpose to a shape", lambda x, w: ops.conv_transpose(x, w, (2,), pad_type="same_upper"), lambda x, w: F.conv_transpose1d(x, w, stride=2)[..., :-1], (1, 2, 4), (2, 3, 3))
-case("average_pool", lambda x: ops.average_pool(x, (3, 2), (2, 2), (1, 0, 1, 0), ceil_mode=True), lambda x: F.avg_pool2d(x, (3, 2), 2, (1, 0), True, False), (2, 2, 6, 5))
-case("max_pool", lambda x: ops.max_pool(x, (2, 3), padding=(1, 1, 1, 1), dilation=(2, 1)), lambda x: F.max_pool2d(x, (2, 3), 1, 1, (2, 1)), (1, 2, 5, 4))
+case(
+    "conv in groups",
+    lambda x, w: ops.conv(x, w, (2, 1), (1, 0, 2, 3), (1, 2), 2),
+    lambda x, w: F.conv2d(F.pad(x, (0, 3, 1, 2)), w, None, (2, 1), 0, (1, 2), 2),
+    (1, 4, 5, 6),
+    (6, 2, 2, 3),
+)
+case(
+    "depthwise conv",
+    lambda x, w: ops.conv(x, w, groups=3, pad_type="same_lower"),
+    lambda x, w: F.conv1d(F.pad(x, (2, 1)), w, groups=3),
+    (2, 3, 7),
+    (3, 1, 4),
+)
+case(
+    "conv_transpose",
+    lambda x, w: ops.conv_transpose(x, w, (2, 3), (1, 0, 1, 0), groups=2, output_padding=(1, 2)),
+    lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), (1, 0), (1, 2), 2),
+    (2, 4, 3, 2),
+    (4, 3, 3, 2),
+)
+case(
+    "conv_transpose to a shape",
+    lambda x, w: ops.conv_transpose(x, w, (2,), pad_type="same_upper"),
+    lambda x, w: F.conv_transpose1d(x, w, stride=2)[..., :-1],
+    (1, 2, 4),
+    (2, 3, 3),
+)
+case(
+    "average_pool",
+    lambda x: ops.average_pool(x, (3, 2), (2, 2), (1, 0, 1, 0), ceil_mode=True),
+    lambda x: F.avg_pool2d(x, (3, 2), 2, (1, 0), True, False),
+    (2, 2, 6, 5),
+)
+case(
+    "max_pool",
+    lambda x: ops.max_pool(x, (2, 3), padding=(1, 1, 1, 1), dilation=(2, 1)),
+    lambda x: F.max_pool2d(x, (2, 3), 1, 1, (2, 1)),
+    (1, 2, 5, 4),
+)
 for mode, coordinates, theirs in [
     ("nearest", "asymmetric", {"mode": "nearest"}),
     ("linear", "half_pixel", {"mode": "bilinear"}),
@@ -229,4 +386,10 @@ def roi_align(x, images):
     return F.avg_pool2d(F.grid_sample(x[images], grid, "bilinear", "border", True), 2)
 
 
-case("roi_align", lambda x, i: ops.roi_align(x, popxl.constant(REGIONS), i, (2, 3), 0.5, 2), roi_align, (2, 3, 5, 6), ints(1, 0))
+case(
+    "roi_align",
+    lambda x, i: ops.roi_align(x, popxl.constant(REGIONS), i, (2, 3), 0.5, 2),
+    roi_align,
+    (2, 3, 5, 6),
+    ints(1, 0),
+)

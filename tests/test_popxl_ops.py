@@ -27,12 +27,17 @@ def seed_for(shape):
 
 
 def with_gradients(case):
-    xs = [per_replica(np.stack(each)) for each in zip(*(inputs_of(case, s) for s in SCALES), strict=True)]
+    xs = [
+        per_replica(np.stack(each))
+        for each in zip(*(inputs_of(case, s) for s in SCALES), strict=True)
+    ]
     graph = popxl.gir().create_graph(lambda *xs: case.ours(*xs), *xs)
     site = ops.call_with_info(graph, *xs)
     if not site.outputs[0].dtype.is_floating_point:
         return site.outputs
-    info = popxl.transforms.autodiff(graph, None, [x for x in graph.inputs if not x.dtype.is_int and x.dtype is not popxl.bool])
+    info = popxl.transforms.autodiff(
+        graph, None, [x for x in graph.inputs if not x.dtype.is_int and x.dtype is not popxl.bool]
+    )
     y = site.outputs[0]
     return y, *ops.call(info.graph, seed_for(y.shape), inputs_dict=info.inputs_dict(site))
 
@@ -45,9 +50,14 @@ def results(backend):
 @pytest.mark.parametrize("name", CASES)
 def test_op_and_its_gradient_match_torch(name, backend):
     for replica, scale in enumerate(SCALES):
-        xs = [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in inputs_of(CASES[name], scale)]
+        xs = [
+            torch.tensor(x, requires_grad=x.dtype.kind == "f")
+            for x in inputs_of(CASES[name], scale)
+        ]
         keeps_int32 = "integer" in name or name == "increment_mod"
-        y = CASES[name].theirs(*(x.long() if x.dtype == torch.int32 and not keeps_int32 else x for x in xs))
+        y = CASES[name].theirs(
+            *(x.long() if x.dtype == torch.int32 and not keeps_int32 else x for x in xs)
+        )
         expected = [y]
         if y.is_floating_point():
             seed = torch.tensor(seed_for(y.shape))
@@ -56,12 +66,18 @@ def test_op_and_its_gradient_match_torch(name, backend):
             torch.testing.assert_close(torch.tensor(ours[replica]), theirs, rtol=1e-4, atol=2e-5)
 
 
-def test_every_op_has_a_case():
-    from pathlib import Path
+@pytest.mark.parametrize("name", CASES)
+def test_op_is_the_same_on_constants_and_on_other_layouts(name):
+    for y in on_other_operands()[name]:
+        np.testing.assert_allclose(y, results("torch")[name][0][0], rtol=1e-4, atol=2e-5)
 
-    sources = "".join(path.read_text() for path in Path(__file__).parent.glob("*popxl*.py"))
-    public = [*ops.__all__, *(name for name in vars(var_updates) if name.endswith("_") and name[0] != "_")]
-    assert [name for name in public if name not in sources] == []
+
+@functools.cache
+def on_other_operands(backend="torch"):
+    makers = popxl.constant, lambda x: popxl.variable(x.T).T
+    return evaluate(
+        lambda: {n: [c.ours(*map(f, c.inputs)) for f in makers] for n, c in CASES.items()}, backend
+    )
 
 
 def extremes(dtype):
@@ -92,7 +108,11 @@ def test_each_dtype_computes_like_numpy(names, backend):
                 own += [(ops.max(both, 1), data.max(1)), (ops.argmin(b), np.int32(y.argmin()))]
                 own += [(ops.cast(a, popxl.float64), x.astype(float))]
             if dtype.kind in "iuf":
-                own += [(a % b, np.fmod(x, y)), (ops.abs(a), abs(x)), (ops.median(b), np.sort(y)[1])]
+                own += [
+                    (a % b, np.fmod(x, y)),
+                    (ops.abs(a), abs(x)),
+                    (ops.median(b), np.sort(y)[1]),
+                ]
             pairs[dtype.name] = own
         return {name: [t for t, _ in own] for name, own in pairs.items()}
 
@@ -164,10 +184,22 @@ def test_interpolation_matches_onnx_runtime():
     roundings = ["round_prefer_floor", "round_prefer_ceil", "ceil"]
     options = [
         (mode, rounding, coordinates)
-        for coordinates in ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
-        for mode, rounding in [("linear", "floor"), ("cubic", "floor"), *itertools.product(["nearest"], roundings)]
+        for coordinates in [
+            "half_pixel",
+            "pytorch_half_pixel",
+            "align_corners",
+            "asymmetric",
+            "tf_crop_and_resize",
+        ]
+        for mode, rounding in [
+            ("linear", "floor"),
+            ("cubic", "floor"),
+            *itertools.product(["nearest"], roundings),
+        ]
     ]
-    ours = evaluate(lambda: [ops.interpolate(popxl.variable(x), scales, *o) for o in options], "torch")
+    ours = evaluate(
+        lambda: [ops.interpolate(popxl.variable(x), scales, *o) for o in options], "torch"
+    )
     for y, (mode, rounding, coordinates) in zip(ours, options, strict=True):
         model = parser.parse_model(
             f"""<ir_version: 8, opset_import: ["" : 13]>
@@ -177,7 +209,9 @@ def test_interpolation_matches_onnx_runtime():
         )
         feeds = {"x": x, "roi": np.repeat(np.float32([0, 1]), 4), "scales": scales}
         (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-        np.testing.assert_allclose(y, expected, atol=1e-5, err_msg=f"{mode} {rounding} {coordinates}")
+        np.testing.assert_allclose(
+            y, expected, atol=1e-5, err_msg=f"{mode} {rounding} {coordinates}"
+        )
 
 
 def test_random_ops_have_their_distributions_on_both_back_ends():

@@ -168,10 +168,13 @@ class Session:
     def weights_to_host(self) -> None:
         self._check_attached("copy weights to the host")
         self._check_writable(self._weights)
+        self._download()
+
+    def _download(self) -> None:
         with self._lock:
-            for weight in self._weights.values():
-                weight.download()
-            self._host_is_stale = False
+            for t in self._weights.keys() - self._read_only:
+                self._weights[t].download()
+            self._host_is_stale = bool(self._read_only)
 
     def _check_writable(self, variables: Iterable[Variable]) -> None:
         for t in set(variables).intersection(self._read_only):
@@ -185,8 +188,10 @@ class Session:
         tensors = list(tensors)
         for t in tensors:
             self._check_kind(t, (Constant, Variable))
-        if self.is_attached and self._host_is_stale and set(tensors) & self._weights.keys():
-            self.weights_to_host()
+        variables = [t for t in tensors if isinstance(t, Variable)]
+        if self.is_attached and self._host_is_stale and variables:
+            self._check_writable(variables)
+            self._download()
         arrays = [self._weights[t].host if isinstance(t, Variable) else t._data for t in tensors]
         return {
             t: x if isinstance(x, np.memmap) else x.copy()

@@ -90,8 +90,12 @@ class GradGraphInfo:
     ) -> dict[Tensor, Tensor]:
         """The gradient, in the caller, of each tensor that it passed to the forward graph."""
         _check_calls(fwd_call_info, self.forward_graph)
-        gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
-        return {fwd_call_info.graph_to_parent(t): g for t, g in gradients.items()}
+        totals: dict[Tensor, Tensor] = {}
+        for t, gradient in self.fwd_graph_ins_to_grad_parent_outs(grad_call_info).items():
+            passed = fwd_call_info.graph_to_parent(t)
+            with gradient._graph:
+                totals[passed] = totals[passed] + gradient if passed in totals else gradient
+        return totals
 
 
 def _check_calls(info: CallSiteInfo, graph: Graph) -> None:
