@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +37,20 @@ def test_explain_as_text_and_json(tickwise):
         ("2", 4),
     ]
     assert 0 < sum(layer["state_bytes"] for layer in summary["layers"]) <= summary["state_bytes"]
+
+
+def test_the_manuals_example_runs(tickwise):
+    root = Path(__file__).parents[1]
+    Path("benchmarks").symlink_to(root / "benchmarks")
+    example = re.search(r"(?s)```sh\n(.*?)```", (root / "docs/cli.md").read_text())[1]
+    for line in example.splitlines():
+        assert tickwise(line.removeprefix("tickwise")).status == 0
+    assert Path("tcn/tcn.h").exists()
+
+
+def test_closed_standard_streams_do_no_harm():
+    command = '"$0" -m tickwise cache info <&- >&- 2>&-'
+    assert subprocess.run(["sh", "-c", command, sys.executable]).returncode == 0
 
 
 def test_check(tickwise):

@@ -258,6 +258,8 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
         (STAMPED, {}, "column 1 holds '2024-01-01 10:0.'.*--columns 2,3"),
         (STAMPED + "Total,1235,4.875\n", {"columns": "xy"}, "line 5 starts with 'Total'"),
         ("t,x\nNaT,0.5\n1,0.5\n2,0.5\n3,0.5\n", {"columns": "x"}, "line 2 starts with 'NaT'"),
+        ("Mar 31,N/A\n" + "Apr 1,0.5\n" * 9, {"columns": "2"}, "line 1.*missing value"),
+        ("IMU,0.5\n" + "IMU,0.5,1\n" * 9, {"columns": "23"}, "line 1 is cut off"),
         (STAMPED, {"columns": "xz"}, "no column is named 'z'; its header has time, x, y"),
         (STAMPED, {"columns": ["2-4"]}, "from 1 to 3"),
         (CLEAN.replace("y", "x"), {"columns": "x"}, "names columns 1 and 2"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -89,6 +90,9 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 
 def main() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller; a file must not get its descriptor
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     with _unwinding_on_signals():
         try:
             app(prog_name="tickwise")

@@ -106,7 +106,7 @@ def _content(
 
 def open_input(name: str, reading: Reading, stack: contextlib.ExitStack) -> Input:
     """`-` is stdin. The file stays open until `stack` is closed."""
-    if name == "-" and (sys.stdin is None or sys.stdin.isatty()):
+    if name == "-" and sys.stdin.isatty():
         raise BadInput("nothing is piped in")
     source = sys.stdin.fileno() if name == "-" else name
     file = stack.enter_context(open(source, "rb", closefd=name != "-"))  # noqa: SIM115

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import sys
@@ -184,9 +185,9 @@ class _Alone:
 
 
 class _Runner:
-    def __init__(self, plan: Plan, jobs: Sequence[Job], threads: int) -> None:
-        self._plan, self._waiting = plan, list(reversed(jobs))
-        self._pool = plan.program.pool(threads) if len(jobs) > 1 else _Alone(plan.program)
+    def __init__(self, plan: Plan, first: Job, others: Sequence[str], threads: int) -> None:
+        self._plan, self._waiting = plan, itertools.chain([first], map(Job, others))
+        self._pool = plan.program.pool(threads) if others else _Alone(plan.program)
         self.active: dict[int, Job] = {}
         self.ended = self.failed = 0
         self._orders: dict[frozenset[str], tuple[str, ...]] = {}
@@ -204,6 +205,9 @@ class _Runner:
                 self._pool.close(job.stream)
             self.ended, self.failed = self.ended + 1, self.failed + 1
             messages.complain(str(error))
+        except BaseException as error:
+            job.abandon(error)
+            raise
 
     def _compare_columns(self, name: str, signal: Signal) -> None:
         first = self._orders.setdefault(frozenset(signal.names), signal.names)
@@ -212,8 +216,8 @@ class _Runner:
             messages.warn(name, f"its columns are in another order; pass --columns {order:.200}")
 
     def step(self) -> None:
-        while self._waiting and len(self.active) < _MOST_OPEN_INPUTS:
-            with self._attempt(job := self._waiting.pop()):
+        for job in itertools.islice(self._waiting, _MOST_OPEN_INPUTS - len(self.active)):
+            with self._attempt(job):
                 self._compare_columns(job.name, job.start(self._plan))
                 job.stream = self._pool.open(*self._plan.fixed)
                 self.active[job.stream] = job
@@ -226,7 +230,7 @@ class _Runner:
                 del self.active[stream]
                 job.write(self._pool.close(stream))
                 job.stack.close()
-                job.input, self.ended = None, self.ended + 1
+                self.ended += 1
         results = self._pool.push(list(chunks), list(chunks.values()))
         for stream, result in zip(chunks, results, strict=True):
             with self._attempt(job := self.active[stream]):
@@ -245,24 +249,24 @@ def _progress(shown: bool) -> Progress:
     )
 
 
-def run_all(plan: Plan, jobs: Sequence[Job], threads: int, quiet: bool) -> int:
-    """Returns the number of inputs that failed."""
-    title = inputs.shown(jobs[0].name) if len(jobs) == 1 else f"{len(jobs)} inputs"
+def run_all(plan: Plan, first: Job, others: Sequence[str], threads: int, quiet: bool) -> int:
+    """Returns the number of inputs that failed. The first may be open already."""
+    count, runner = 1 + len(others), _Runner(plan, first, others, threads)
+    title = f"{count} inputs" if others else inputs.shown(first.name)
     shares_screen = plan.destination.path == "-" and sys.stdout.isatty()
-    runner = _Runner(plan, jobs, threads)
     try:
         with _progress(sys.stderr.isatty() and not (quiet or shares_screen)) as progress:
             task = progress.add_task(title, total=None)
-            while runner.ended < len(jobs):
+            while runner.ended < count:
                 runner.step()
                 shares = [job.share_done() for job in runner.active.values()]
-                if shares == [None] and len(jobs) == 1:
-                    progress.update(task, description=f"{title}: {jobs[0].frames:,} frames")
+                if shares == [None] and not others:
+                    progress.update(task, description=f"{title}: {first.frames:,} frames")
                 else:
                     done = runner.ended + sum(share or 0 for share in shares)
-                    progress.update(task, total=len(jobs), completed=done)
+                    progress.update(task, total=count, completed=done)
     except BaseException as error:
-        for job in jobs:
+        for job in runner.active.values():
             job.abandon(error)
         raise
     return runner.failed

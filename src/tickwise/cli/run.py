@@ -165,11 +165,11 @@ def run(
         plot.check_possible(picture)
     dialect = table.Dialect(listed(columns, "--columns"), decimal, skip_rows)
     reading = inputs.Reading(dialect, raw, channels, input_rate, mono, resample)
-    work = [jobs.Job(name) for name in names]
-    with work[0].stack:
-        if len(work) == 1 and not raw:  # a wrong file should not have to wait for the model
-            work[0].open(reading)
-        program = _program(request, work[0], reading)
+    first = jobs.Job(names[0])
+    with first.stack:
+        if len(names) == 1 and not raw:  # a wrong file should not have to wait for the model
+            first.open(reading)
+        program = _program(request, first, reading)
         if raw and not channels:
             if mono or columns:
                 raise BadInput("with --raw, --mono and --columns need --channels")
@@ -185,5 +185,5 @@ def run(
         plan = jobs.Plan(
             program, constants, reading, destination, encoding, header, pad, picture, protected
         )
-        if jobs.run_all(plan, work, threads, quiet):
+        if jobs.run_all(plan, first, names[1:], threads, quiet):
             raise typer.Exit(1)

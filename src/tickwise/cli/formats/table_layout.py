@@ -112,14 +112,25 @@ def _headers(above: Sequence[Sequence[str]], width: int, used: int) -> list[list
     return sorted(full, key=lambda row: -len(set(filter(_is_like_a_name, row[:used]))))
 
 
-def _is_title(row: Row, width: int, chosen: Sequence[int], has_stamps: bool) -> bool:
+def _pattern(label: str) -> str:
+    """The same for `Mar 9` and `Apr 10`. Words without a number stay as they are."""
+    if not has_digit(label):
+        return label.strip()
+    return re.sub("[0-9]+", "0", re.sub(r"[^\W\d]+", "a", label.strip()))
+
+
+def _is_title(row: Row, later: Sequence[list[str]], chosen: Sequence[int]) -> bool:
     """Or a header, a row of units or a setting. A damaged row of values must not pass for one."""
     picked = [row.cells[i].strip() for i in chosen if i < len(row.cells)]
-    label, is_full = row.cells[0].strip(), len(row.cells) == width
-    if (is_full and any(map(is_number, picked))) or (has_stamps and _STARTS_AS_NUMBER.match(label)):
+    label, is_full = row.cells[0].strip(), len(row.cells) == len(later[0])
+    starts_alike = label and _pattern(label) in {_pattern(cells[0]) for cells in later}
+    if starts_alike or (is_full and any(map(is_number, picked))):
         return False
-    is_labelled = label[:1].isalpha() and not is_missing(label)
-    if not picked or (is_labelled and (has_stamps or not is_full)):
+    if 0 not in chosen and _STARTS_AS_NUMBER.match(label):
+        return False
+    if not picked or (
+        label[:1].isalpha() and not is_missing(label) and not (is_full and 0 in chosen)
+    ):
         return True
     return not (any(map(_STARTS_AS_NUMBER.match, picked)) or all(map(is_missing, picked)))
 
@@ -180,7 +191,7 @@ def find_layout(
         )
     has_stamps = 0 not in chosen and all(has_digit(row[0]) for row in later[1:-1] or later[:1])
     above = [i for i, row in enumerate(sample[:first]) if not row.is_comment]
-    while above and not _is_title(sample[above[-1]], width, chosen, has_stamps):
+    while above and not _is_title(sample[above[-1]], later, chosen):
         first = above.pop()
     if not above and skipped is None:
         _check_is_not_header(values, chosen)
