@@ -243,7 +243,7 @@ REDUCTIONS = {
 for name, theirs in REDUCTIONS.items():
     case(
         name,
-        lambda x, op=getattr(ops, name): op(x, [0, -1], keepdims=True),
+        lambda x, name=name: getattr(ops, name)(x, [0, -1], keepdims=True),
         lambda x, op=theirs: op(x.transpose(0, 1).flatten(1), 1)[None, :, None],
         (positive if name == "logsum" else normal)(2, 4, 3),
     )

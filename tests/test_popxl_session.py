@@ -27,7 +27,7 @@ def counting(backend="native", **options):
 def test_variables_keep_their_values_and_are_written_without_compiling(backend, monkeypatch):
     session, total, runs, given, result = counting(backend)
     monkeypatch.delattr(compiler, "load")
-    with pytest.raises(ValueError, match="not on the device.*with session"):
+    with pytest.raises(ValueError, match=r"not on the device.*with session"):
         session.run({given: [1, 2]})
     with session:
         first, second = (session.run({given: [1, 2]})[result] for _ in range(2))
@@ -59,7 +59,7 @@ def test_a_failed_call_changes_nothing():
     session, total, runs, given, result = counting()
     with session:
         for inputs in ({}, {given: [1, 2, 3]}, {given: [1, 2], result: [1, 2]}):
-            with pytest.raises(ValueError, match="missing|shape|no op uses"):
+            with pytest.raises(ValueError, match=r"missing|shape|no op uses"):
                 session.run(inputs)
         with pytest.raises(ValueError, match="shape"):
             session.run_with_outputs({given: [1, 2]}, {result: np.zeros(3, np.float32)})
@@ -204,6 +204,23 @@ def test_grouped_remote_and_sharded_variables_read_back_whole(mode, backend):
         np.testing.assert_allclose(
             session.get_tensor_data(t), data[replicas[:, 0] % 2] + added, 1e-6
         )
+
+
+@pytest.mark.parametrize(
+    "assignment", [[0, 0, 1, 1] * 2, [0, 1, 1, 0] * 2, [0, 1, 0, 1, 1, 0, 1, 0]]
+)
+def test_shards_of_a_free_form_grouping_gather_over_its_strided_one(assignment):
+    data = normal(2, 6)
+
+    def build():
+        grouping = popxl.gir().replica_grouping_from_assignments(assignment)
+        strided = grouping.const_rg
+        _, shard = popxl.replica_sharded_variable(
+            data, replica_grouping=grouping, shard_over=strided.group_size
+        )
+        return collectives.replicated_all_gather(shard, group=strided)
+
+    assert np.array_equal(evaluate(build, "torch", replicas=8), data[assignment])
 
 
 def test_a_memory_map_is_the_host_copy(tmp_path):

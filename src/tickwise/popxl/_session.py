@@ -150,7 +150,7 @@ class Session:
         """The array without the transfers that a run does not need."""
         transfers = self._ir._transfers
         needed = array[:transfers] if transfers > 1 and array.ndim else array
-        if needed.shape != view.shape:
+        if needed.shape != view.shape and not (view.size == 1 and needed.ndim == 0):
             raise ValueError(
                 f"{stream!r} needs an array of shape {view.shape}, got {array.shape}: "
                 f"num_host_transfers is {transfers} and replication_factor "
@@ -242,7 +242,7 @@ class Session:
             array[...] = self._weights[t].host
 
     def _checked_target(self, t: Variable, array: np.ndarray) -> np.ndarray:
-        if (array.shape, array.dtype) != (t.shape_on_host, t.dtype._numpy):
+        if (array.shape, array.dtype) != (self._weights[t].host.shape, t.dtype._numpy):
             raise ValueError(f"{t!r} does not fit an array of {array.dtype} {array.shape}")
         return array
 

@@ -35,7 +35,7 @@ class Weight:
         if t.retrieval_mode == "all_replicas":
             self._row = np.arange(len(groups))
             self._sources = members.reshape(len(members), -1, shards)[groups, ranks // shards]
-            if self.host.shape != t.shape_on_host:
+            if self.host.shape != (len(groups), *t.shape):
                 rows = np.array(self.host).reshape(len(members), *t.shape)
                 self.host = rows[groups]
 

@@ -110,8 +110,8 @@ def replica_sharded_buffer(
     entries: int = 1,
 ) -> RemoteBuffer:
     """A buffer for the shards of variables whose data has this shape."""
-    whole = shape_in_group(tuple(shape), replica_grouping)
     shards = _shard_count(replica_grouping, shard_over)
+    whole = shape_in_group(tuple(shape), replica_grouping)
     buffer = RemoteBuffer((-(-math.prod(whole) // shards),), dtype, entries)
     buffer.meta_shape, buffer._shards = whole, shards
     return buffer

@@ -96,20 +96,14 @@ class ReplicaGrouping:
 
     @property
     def const_rg(self) -> ReplicaGrouping:
-        """The coarsest strided grouping whose groups each lie within one of these."""
-        replicas = len(self._assignment)
-        candidates = (
-            _strided(replicas, stride, size)
-            for size in range(self.group_size, 0, -1)
-            for stride in range(1, replicas + 1)
-            if replicas % (stride * size) == 0
-        )
-        finer = next(
-            groups
-            for groups in candidates
-            if len(set(zip(groups, self._assignment, strict=True))) == max(groups) + 1
-        )
-        return self if self.is_const else self._from_assignment(self._ir, finer)
+        """The coarsest strided grouping that cuts each group into runs of its members."""
+        replicas, position = len(self._assignment), np.argsort(self._members.ravel())
+        for size in range(self.group_size, 1, -1):
+            strided = _strided(replicas, self._first_gap, size)
+            pairs = set(zip(position // size, strided, strict=True))
+            if self.group_size % size == 0 and len(pairs) == max(strided) + 1 == replicas // size:
+                return self._from_assignment(self._ir, strided)
+        return self._from_stride(self._ir, 1, 1)
 
     def transpose(self) -> ReplicaGrouping:
         """The grouping whose group k holds the k-th member of each of these."""

@@ -215,8 +215,6 @@ class Variable(Tensor):
 
     @property
     def shape_on_host(self) -> tuple[int, ...]:
-        if self._retrieval_mode == "all_replicas":
-            return (self.ir.replication_factor, *self.shape)
         return tuple(self._data.shape)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,9 +41,8 @@ _COORDINATES = (
 _CUBIC = -0.75
 
 
-def _source_positions(size: int, scale: float, coordinates: str) -> np.ndarray:
-    count = math.floor(size * scale)
-    at: np.ndarray = np.arange(count)
+def _source_positions(size: int, scale: float, coordinates: str) -> Any:
+    at = np.arange(count := math.floor(size * scale))
     if coordinates == "asymmetric":
         return at / scale
     if count == 1 and coordinates != "half_pixel":
@@ -52,7 +52,7 @@ def _source_positions(size: int, scale: float, coordinates: str) -> np.ndarray:
     return at * (size - 1) / (count - 1)
 
 
-def _weights(distance: np.ndarray, mode: str) -> np.ndarray:
+def _weights(distance: np.ndarray, mode: str) -> Any:
     if mode == "linear":
         return 1 - distance
     near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
