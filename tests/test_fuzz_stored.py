@@ -210,7 +210,7 @@ def test_a_sample_of_damaged_and_forged_files(program, tmp_path):
     assert len(outcomes) == 4
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 25])  # 25: a scan whose body returns a constant
 def test_any_graph_that_is_accepted_runs(seed, tmp_path):
     check_invented(seed, tmp_path)
 

@@ -86,6 +86,7 @@ class Interpreter:
         direction, steps = -1 if node.attrs["reverse"] else 1, []
         for item in list(items)[::direction]:
             carries = self.run(node.attrs["body"], [*item, *carries], Moment())
+            carries = same_rows([item[0], *carries])[1:]  # a constant has one row
             steps.append(carries)
         if over_time:
             moment.variables.update(zip(node.inputs[count:], carries, strict=True))
