@@ -82,8 +82,23 @@ def check_network(seed):
             parts = pieces(stream, x, cuts)
             assert_equal(torch.cat(parts, -1), expected)
             check_latency(model, program, x, cuts, parts, choices)
+    check_spoiled(model, native, example, choices)
     if seed % 4 == 0:
         check_pool(model, native.pool(), choices)
+
+
+def check_spoiled(model, program, x, choices):
+    """One NaN or infinity spreads as it does offline, and is gone after `reset`."""
+    spoiled, stream = x.clone(), program.stream()
+    spoiled[0, 0, choices.randrange(x.shape[-1])] = choices.choice([math.nan, math.inf, -math.inf])
+    found, expected = program(spoiled), offline(model, spoiled)
+    if any(node.op == "attend" for node in program._interface.model.graph.nodes):
+        assert not (found.isnan() & ~expected.isnan()).any()  # offline, it gets past the mask
+    else:
+        assert_equal(found, expected)
+    stream.push(spoiled)
+    stream.reset()
+    assert_equal(torch.cat(pieces(stream, x, [x.shape[-1]]), -1), offline(model, x))
 
 
 def check_pool(model, pool, choices):
