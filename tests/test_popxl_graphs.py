@@ -156,6 +156,18 @@ def test_a_tensor_passed_twice_gets_the_sum_of_its_gradients():
     assert evaluate(build, "torch") == [27, 27]
 
 
+def test_a_gradient_graph_has_gradients_too():
+    x = normal(3, 3)
+
+    def slope(x):
+        return ops.sumsquare(*gradients(graph_of(lambda x: ops.sum(ops.tanh(x @ x)[::2]), x), x))
+
+    ours = evaluate(lambda: gradients(graph_of(slope, t := popxl.variable(x)), t), "torch")
+    first = torch.func.grad(lambda x: torch.tanh(x @ x)[::2].sum())
+    expected = torch.func.grad(lambda x: first(x).square().sum())(torch.tensor(x))
+    np.testing.assert_allclose(ours[0], expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_gradient_graph_takes_only_what_it_needs():
     with popxl.Ir().main_graph:
         spec = popxl.TensorSpec((2, 2), popxl.float32)
@@ -278,6 +290,7 @@ REFUSALS = {
         ("does not take the dtype", lambda x: ops.exp(popxl.constant(1))),
         ("cycle", calling_itself),
         ("in place", lambda x: autodiff(graph_of(ops.exp_, x))),
+        ("`scan`", lambda x: autodiff(autodiff(graph_of(ops.cumsum, x)).graph)),
         ("the repeat", lambda x: autodiff(graph_of(repeated, x))),
         ("no gradient", lambda x: autodiff(graph_of(ops.collectives.replicated_all_reduce, x))),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tickwise.errors import unsupported
 from tickwise.ir import Node, Tensor
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives, routines
@@ -15,7 +16,6 @@ from tickwise.ops.contraction import sum_of_products
 from tickwise.ops.gather import take
 from tickwise.ops.reductions import reduce
 from tickwise.ops.shapes import expand, narrow
-from tickwise.ops.table import Role, role_of
 from tickwise.ops.windows import filled, pad_axis
 
 
@@ -141,7 +141,9 @@ _RULES: dict[str, Callable[..., Array]] = {
 
 
 def _through(node: Node, position: int, g: Array, y: Array, xs: Sequence[Array]) -> Array | None:
-    if role_of(node.op) is not Role.POINTWISE:
+    if node.op not in _RULES and node.op not in _POINTWISE:
+        raise unsupported(f"uses the primitive `{node.op}`, which has no gradient", "detach it")
+    if node.op in _RULES:
         return _RULES[node.op](node, position, g, y, *xs)
     rule = _POINTWISE[node.op][position]
     return None if rule is None else _summed_to(rule(g, y, *xs), xs[position])

@@ -19,6 +19,18 @@ if TYPE_CHECKING:
     from tickwise.popxl.remote_buffer import RemoteBuffer
     from tickwise.popxl.replica_grouping import ReplicaGrouping
 
+__all__ = [
+    "Constant",
+    "Tensor",
+    "TensorByRef",
+    "TensorSpec",
+    "Variable",
+    "constant",
+    "graph_input",
+    "graph_output",
+    "variable",
+]
+
 
 class TensorSpec(Mapping[str, Any]):
     """A tensor's type, which can stand in for it in `create_graph`."""

@@ -11,6 +11,17 @@ from tickwise.popxl._graph import Call, Graph
 from tickwise.popxl._recording import check_shape
 from tickwise.popxl.tensor import Tensor, check_operands, constant
 
+__all__ = [
+    "CallSiteInfo",
+    "ConditionalSiteInfo",
+    "call",
+    "call_with_info",
+    "conditional",
+    "conditional_with_info",
+    "repeat",
+    "repeat_with_info",
+]
+
 _Named = Mapping[Tensor, Any] | None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tickwise.errors import Refusal
 from tickwise.ops import primitives
 from tickwise.ops.array import Array
 from tickwise.ops.builder import Builder
@@ -219,7 +220,10 @@ class _Backward:
         seed, x = self.gradients[op.outputs[0]], op.inputs[position]
         with Builder().active() as builder:
             operands = [stand_in(t) for t in op.inputs]
-            y = pull_back(op.function, operands, stand_in(seed), position)
+            try:
+                y = pull_back(op.function, operands, stand_in(seed), position)
+            except Refusal as refusal:
+                raise popart_exception(f"{op.outputs[0]!r} {refusal.reason}") from None
             roots = [primitives.unreshaped(operand.tensor) for operand in operands]
             nodes = builder.graph((), [y.tensor]).nodes
         used = {y.tensor, *(tensor for node in nodes for tensor in node.inputs)}
