@@ -102,6 +102,24 @@ def test_updates_of_large_tables_in_a_loop_are_in_place():
     assert popxl.Session(ir).memory_report().peak_bytes < 2000
 
 
+def test_an_update_that_reads_other_elements_sees_their_old_values():
+    x = normal(40, 40)
+    changes = [lambda w: w @ w, lambda w: w.T, lambda w: w[0], lambda w: w]
+
+    def updated(change):
+        w = popxl.variable(x)
+        w += change(w)
+        return w
+
+    ir = popxl.Ir()
+    with ir.main_graph:
+        variables = [*map(updated, changes)]
+    with popxl.Session(ir) as session:
+        session.run()
+    for w, change in zip(variables, changes, strict=True):
+        np.testing.assert_allclose(session.get_tensor_data(w), x + change(x), atol=1e-4)
+
+
 def test_the_report_names_each_kind_of_tensor(tmp_path):
     ir = popxl.Ir()
     with ir.main_graph:
