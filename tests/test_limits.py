@@ -7,10 +7,12 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from law import Apply
+from law import Apply, assert_equal, offline
+from make_fixtures import everything, flat
 from torch import nn
 
 import tickwise as tw
+from tickwise.backends.c import emit
 from tickwise.ir import FLOAT, TIME, Graph, Node, Tensor
 from tickwise.passes import limits
 
@@ -53,6 +55,19 @@ def test_too_many_ops_or_too_deep_a_length_are_refused():
         frames = (frames * 3 + 1) // 5
     with pytest.raises(tw.Unsupported, match="levels of nesting"):
         limits.check_graph(Graph((x,), (), (dataclasses.replace(x, frames=frames),)))
+
+
+def test_a_long_step_is_split_into_functions(monkeypatch):
+    monkeypatch.setattr(emit, "_STEPS_PER_FUNCTION", 2)
+    model, (x, words, speaker) = everything()
+    program = tw.compile(model, (x, words, speaker), time_dim=(2, 1, None), chunk=4)
+    pool = program.pool()
+    ids = [pool.open(speaker), pool.open(speaker)]
+    head, tail = pool.push(ids, [-x, x], [words, words])[1], pool.close(ids[1])
+    results = offline(model, x, words, speaker), program(x, words, speaker), head, tail
+    for expected, whole, *parts in zip(*map(flat, results), strict=True):
+        assert_equal(whole, expected)
+        assert_equal(torch.cat(parts, -1), expected)
 
 
 def test_a_result_that_could_not_be_loaded_is_not_saved(tmp_path):

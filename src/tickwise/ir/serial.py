@@ -25,7 +25,8 @@ _Value = TypeVar("_Value")
 
 def expect(value: Any, kind: type[_Value]) -> _Value:
     """JSON's own types, exactly: a bool is no int, and an int fits 64 bits."""
-    if type(value) is not kind or (type(value) is int and not -(2**63) <= value < 2**63):
+    too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
+    if too_large or not isinstance(value, kind) or type(value) is not kind:
         raise BadInput(f"expected {kind.__name__}, got {value!r:.40}")
     return value
 
@@ -40,7 +41,7 @@ def fields(value: Any, *names: str) -> list[Any]:
 def pick(items: list[_Value], index: Any) -> _Value:
     if not 0 <= expect(index, int) < len(items):
         raise BadInput(f"{index} refers to no entry of a table of {len(items)}")
-    return items[index]
+    return items[int(index)]
 
 
 def look_up(table: Mapping[str, _Value], name: Any, what: str) -> _Value:

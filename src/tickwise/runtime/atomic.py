@@ -1,34 +1,55 @@
 """Writes that leave the old file or the whole new one, never a part."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from tickwise.errors import BadInput
 
 
-def write(path: str | os.PathLike[str], data: bytes) -> None:
-    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device is not replaced
-        Path(path).write_bytes(data)
-        return
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".tickwise-{secrets.token_hex(8)}")
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """An error names the user's file, rather than the draft or none."""
     try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        yield
     except OSError as cause:
         raise OSError(cause.errno, cause.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` if the block ends well. Links and permissions stay."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".tickwise-{secrets.token_hex(8)}")
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_remove, draft)
+        with _naming(path):
+            if target.exists() and not os.access(target, os.W_OK):
+                raise PermissionError(errno.EACCES, "it is read-only")
+            file = cleanup.enter_context(open(str(draft), "xb"))
+            if target.exists():
+                shutil.copymode(target, draft)
+        yield file
+        with _naming(path):
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(target)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def write(path: str | os.PathLike[str], data: bytes) -> None:
+    is_special = Path(path).exists() and not Path(path).is_file()  # as a pipe or a device is
+    with _naming(path), open(path, "wb") if is_special else replacing(path) as file:
+        file.write(data)
 
 
 def write_generated(folder: str | os.PathLike[str], files: Mapping[str, str], mark: str) -> None:

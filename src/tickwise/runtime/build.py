@@ -37,9 +37,9 @@ class Options:
             isinstance(sample_rate, numbers.Real) and 0 < float(sample_rate) < math.inf
         ):
             raise BadInput(f"sample_rate: expected a positive number, got {sample_rate!r}")
-        if sample_rate is not None and type(sample_rate) is not int:
-            sample_rate = float(sample_rate)
-        return cls(frame_count("chunk", chunk), backend, device, sample_rate)
+        rate: Any = sample_rate  # as one of the two kinds of number that JSON has
+        rate = rate if rate is None or type(rate) is int else float(rate)
+        return cls(frame_count("chunk", chunk), backend, device, rate)
 
     def chunk_units(self, program: StepGraph) -> int | None:
         return None if self.chunk is None else -(-self.chunk // program.input_rates[0])

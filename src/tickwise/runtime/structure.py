@@ -27,9 +27,11 @@ class Record(dict[Any, Any]):
 
 @functools.cache
 def _tuple_class(name: str, names: tuple[str, ...]) -> Any:
-    made: Any = collections.namedtuple(name, names, rename=True)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_named_tuple, (name, names, tuple(self)))
-    return made
+    def reduce(items: Any) -> Any:  # pickle cannot find this class by its name
+        return _named_tuple, (name, names, tuple(items))
+
+    base = collections.namedtuple(name, names, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _named_tuple(name: str, names: tuple[str, ...], items: Sequence[Any]) -> Any:

@@ -19,6 +19,9 @@ from tickwise.ir import FLOAT, Graph, Length, Node, Size, Tensor
 from tickwise.passes.streamify import Edges, StepGraph
 
 _HEADERS = ("vector.h", "functions.h", "history.h", "dense.h", "attention.h", "profile.h", "call.h")
+_STEPS_PER_FUNCTION = 256  # a compiler's time grows faster than a function does
+_STEP_PARAMETERS = """(const char *weights, char *scratch, char *const *states,
+    size_t streams, size_t ticks, int at_edge, uint64_t *profile)"""
 
 
 @dataclass(frozen=True)
@@ -175,13 +178,26 @@ class _Emitter:
         yield "}"
 
     def step_function(self) -> Iterator[str]:
-        yield "static void tw_step(const char *weights, char *scratch, char *const *states,"
-        yield "                    size_t streams, size_t ticks, int at_edge, uint64_t *profile) {"
+        steps = self.step.steps
+        if len(steps) <= _STEPS_PER_FUNCTION:
+            yield from self.function("static void tw_step", steps)
+            return
+        starts = range(0, len(steps), _STEPS_PER_FUNCTION)
+        for at in starts:
+            part = steps[at : at + _STEPS_PER_FUNCTION]
+            yield from self.function(f"TW_KERNEL void tw_step_from_{at}", part)
+        yield f"static void tw_step{_STEP_PARAMETERS} {{"
+        arguments = "weights, scratch, states, streams, ticks, at_edge, profile"
+        yield from (f"  tw_step_from_{at}({arguments});" for at in starts)
+        yield "}"
+
+    def function(self, name: str, steps: Sequence[Step]) -> Iterator[str]:
+        yield f"{name}{_STEP_PARAMETERS} {{"
         yield "  const size_t items = streams * ticks;"
         yield "  (void)weights, (void)scratch, (void)states;"
         yield "  (void)items, (void)at_edge, (void)profile;"
         located: set[Buffer] = set()
-        for step in self.step.steps:
+        for step in steps:
             for ring in dict.fromkeys(buffers_of(step)):
                 if ring in self.rings and ring not in located:
                     located.add(ring)

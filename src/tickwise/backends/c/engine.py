@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import operator
@@ -44,7 +45,9 @@ class Build:
             KernelInfo(tuple(dict.fromkeys(node.source for node in call.nodes)), call.note)
             for call in generated.calls
         ]
-        self.history_bytes = generated.state_bytes
+        self.history_bytes = collections.Counter[str]()
+        for node, nbytes in generated.state_bytes.items():
+            self.history_bytes[node.source] += nbytes
         self.queues, self.variables = generated.queues, generated.variables
         self.library = compiler.load(found, generated.source)
         self.library.tw_advance.restype = ctypes.c_int64
@@ -75,7 +78,7 @@ class NativeEngine:
         return self._main.kernels
 
     def history_bytes(self, source: str) -> int:
-        return sum(size for node, size in self._main.history_bytes.items() if node.source == source)
+        return self._main.history_bytes[source]
 
     def states(self, use: Use, units: int = 0) -> NativeStates:
         program, batch = self._program, self._batch

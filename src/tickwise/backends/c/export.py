@@ -53,7 +53,8 @@ def files(
         raise BadInput(f"name: {name!r} is taken by C or by tickwise; try 'my_{name}_model'")
     if cpu not in (None, *_CPUS):
         raise BadInput(f"cpu: expected None or one of {', '.join(_CPUS)}, got {cpu!r}")
-    batch, limit = target.for_stream(program, chunk_units), model.limit and model.limit.total
+    batch = target.for_stream(program, chunk_units)
+    limit = None if model.limit is None else model.limit.total
     builds = {
         condition: generate(program, tuned, batch, limit)
         for key, (condition, tuned) in _CPUS.items()

@@ -28,9 +28,9 @@ def serialised(model: Model, chunk_units: int | None, sample_rate: float | None)
         raise Unsupported("an ONNX file holds 2 GiB, and the weights are more. Fix: use `save`.")
     ports = zip((*call.inputs, *outputs), (*model.inputs, *model.outputs), strict=False)
     about = {x: ascii(port.name)[1:-1] for x, port in ports}
-    declared = ([x.info(about.get(x, "")) for x in values] for values in (inputs, outputs))
+    takes, gives = ([x.info(about.get(x, "")) for x in values] for values in (inputs, outputs))
     made = helper.make_model(
-        helper.make_graph(call.w.nodes, "step", *declared, call.w.initializers),
+        helper.make_graph(call.w.nodes, "step", takes, gives, call.w.initializers),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="tickwise",
