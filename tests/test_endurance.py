@@ -131,6 +131,22 @@ def test_streams_and_threaded_pools_outlive_their_program():
         assert_equal(y, offline(model, x))
 
 
+def test_an_interrupted_flush_leaves_a_fresh_stream(monkeypatch):
+    model, x = nn.Conv1d(1, 1, 5, padding=2), torch.randn(1, 1, 9)
+    stream = tw.compile(model, x).stream()
+    advance = stream._worker.advance
+
+    def interrupted(*arguments):
+        advance(*arguments)
+        raise KeyboardInterrupt
+
+    stream.push(x)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stream._worker, "advance", interrupted)
+        stream.flush()
+    assert_equal(torch.cat([stream.push(x), stream.flush()], -1), offline(model, x))
+
+
 def test_opening_and_closing_reuses_memory(counter):
     pool = counter.pool()
     for _ in range(2000):

@@ -5,8 +5,10 @@ import copy
 import dataclasses
 import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,6 +132,14 @@ def test_a_pickled_program_keeps_its_options(small):
     assert copy.deepcopy(program) is program
     on_torch = pickle.loads(pickle.dumps(tw.compile(model, x, backend="torch")))
     assert "torch dense" in on_torch.explain()
+
+
+def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    page = (Path(__file__).parents[1] / "docs/deployment.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert (tmp_path / "exported/filter.h").exists()
 
 
 def test_a_file_is_plain_safetensors(small, tmp_path):

@@ -1,6 +1,8 @@
 """A snapshot resumes anywhere, and only with its own model."""
 
 import copy
+import pickle
+import platform
 import random
 import subprocess
 import sys
@@ -62,6 +64,17 @@ def test_a_snapshot_at_any_age_resumes_with_any_chunk_and_back_end(made, others)
                 rest = [resumed.push(x[..., age:]), resumed.flush()]
                 assert_equal(torch.cat(parts + rest, -1), expected)
             parts.append(stream.push(x[..., age : age + 1]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+def test_a_snapshot_resumes_on_a_cpu_with_other_vectors(made, monkeypatch):
+    model, x, speaker, program = made
+    monkeypatch.setenv("TICKWISE_CFLAGS", "-march=x86-64")
+    stream = program.stream(speaker)
+    head = stream.push(x[..., :23])
+    stream = pickle.loads(pickle.dumps(program)).resume(stream.snapshot())
+    parts = head, stream.push(x[..., 23:]), stream.flush()
+    assert_equal(torch.cat(parts, -1), offline(model, x, speaker))
 
 
 def test_resuming_changes_no_bit_and_keeps_the_fixed_inputs(made):

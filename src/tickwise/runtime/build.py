@@ -1,5 +1,6 @@
 """From a model, imported or loaded, to the code that streams it."""
 
+import importlib.util
 import math
 import numbers
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 from tickwise.backends.c.engine import NativeEngine
 from tickwise.backends.engine import Engine
-from tickwise.errors import BadInput, OutOfMemory
+from tickwise.errors import BadInput, Error, OutOfMemory
 from tickwise.ir.model import Model
 from tickwise.passes import limits
 from tickwise.passes.streamify import StepGraph, streamify
@@ -66,6 +67,8 @@ def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
     limits.check_step(program)
     engine: Engine
     if options.backend == "torch":
+        if importlib.util.find_spec("torch") is None:
+            raise Error("the torch back end needs torch: install it, or pass backend='native'")
         from tickwise.backends.torch.engine import TorchEngine
 
         engine = TorchEngine(program, options.device)

@@ -116,8 +116,11 @@ class Pool:
         """End a stream and return its remaining frames."""
         with self._lock:
             handle = int(self._look_up([id])[0])
-            tail = self._interface.tail(self._worker, handle, self._states.received(handle))
-            self._forget(id, handle)
+            self._interface.has_tail(total := self._states.received(handle))
+            try:
+                tail = self._interface.tail(self._worker, handle, total)
+            finally:  # as in `Stream.flush`
+                self._forget(id, handle)
             return self._interface.result(tail, self._flavour)
 
     def reset(self, id: int) -> None:

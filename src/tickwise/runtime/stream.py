@@ -122,8 +122,11 @@ class Stream:
         """End the input and return the remaining frames. The stream is then fresh again."""
         with self._lock:
             total = self._states.received(self._handle)
-            outputs = self._interface.tail(self._worker, self._handle, total)
-            self._worker.start(self._handle, self._fixed)
+            self._interface.has_tail(total)
+            try:
+                outputs = self._interface.tail(self._worker, self._handle, total)
+            finally:  # after Ctrl-C too, since a state that has ended cannot go on
+                self._worker.start(self._handle, self._fixed)
             return self._interface.result(outputs, self._flavour)
 
     def reset(self) -> None:
