@@ -100,11 +100,12 @@ def compare(
 ) -> Report:
     """`offline` gives the list of right outputs for inputs like the example."""
     choices = random.Random(0)
-    errors, lengths, failures = [0.0], [], []
+    errors, lengths, failures, rejection = [0.0], [], [], ""
     for trial in _trials(program, inputs, choices):
         try:
             expected = offline(trial.tensors)
-        except Exception:  # the model does not accept this length
+        except Exception as cause:  # the model does not accept this length
+            rejection = rejection or str(cause).strip().partition("\n")[0]
             continue
         lengths.append(trial.total * inputs.rates[0])
         try:
@@ -122,6 +123,7 @@ def compare(
     if not lengths:
         raise BadInput(
             "the model accepted no input to check with; try a longer example or max_length"
+            + f" (it said: {rejection})" * bool(rejection)
         )
     return Report(max(errors), tuple(lengths), tuple(failures))
 

@@ -1,15 +1,20 @@
-"""Reading frames by computed indices, which is how exporters spell `unfold` on time."""
+"""Reading frames by computed indices, which is how exporters spell `unfold` and resampling."""
 
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable
-from tickwise.ir import Tensor, Window
+from tickwise.ir import Size, Tensor, Window, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift
 from tickwise.ops.builder import current
 from tickwise.ops.gather import take
+from tickwise.ops.masks import PairMask
 from tickwise.ops.pointwise import CAST
-from tickwise.ops.windows import windows
+from tickwise.ops.resample import copy_frames, shift_of
+from tickwise.ops.windows import shifted, windows
+
+_LEAST_PROBE_FRAMES = 1 << 16
+_SHORT_FRAMES = 8
 
 
 def _irregular() -> Refusal:
@@ -62,3 +67,27 @@ def take_frames(x: Array, axis: int, index: Array) -> Array:
     sources = [y.axes[axis], *y.axes[x.rank :]]
     replaced = [sum((sources[physical] for physical in group), ()) for group in index.axes]
     return Array(y.tensor, (*y.axes[:axis], *replaced, *y.axes[axis + 1 : x.rank]))
+
+
+def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:
+    """Frames at `count` indices that depend on the length alone, and are clamped at both ends."""
+    x = x.isolated(axis)
+    size, factor = x.frames, length.rate(count) / x.frames.rate
+    if factor <= 0:
+        raise _irregular()
+    long = length.longest_total(size, max(_LEAST_PROBE_FRAMES, 4 * index.largest_number))
+    sources = index.at(long).ravel()
+    middle = np.arange(len(sources) // 4, len(sources) // 2 + 1)
+    first, shift = int(sources[0]), shift_of(sources[middle], middle, factor)
+    if not 0 <= first < _SHORT_FRAMES:
+        raise _irregular()
+    short = [length.longest_total(size, first + n) + 1 for n in range(_SHORT_FRAMES)]
+    for total in (long, *short):
+        at = np.arange(length.value_at(count, total))
+        even = (at * factor.denominator + shift) // factor.numerator
+        last = length.value_at(size, total) - 1
+        if len(at) and not np.array_equal(index.at(total).ravel(), even.clip(first, last)):
+            raise _irregular()
+    current().require(size - first - 1, f"at least {first + 1} frames")
+    x = shifted(x, axis, first, size - first)
+    return copy_frames(x, axis, factor, shift - first * factor.numerator, count)

@@ -60,17 +60,27 @@ def _resized_count(size: Size, factor: Fraction) -> Size:
     return count
 
 
+def shift_of(sources: np.ndarray, at: np.ndarray, factor: Fraction) -> int:
+    """The `shift` with which `copy_frames` could take these sources for the outputs `at`."""
+    return int((sources * factor.numerator - at * factor.denominator).max())
+
+
+def copy_frames(x: Array, axis: int, factor: Fraction, shift: int, count: Size) -> Array:
+    """Output `j` is input `(j * down + shift) // up`, or the nearest one, for `up / down`."""
+    up, down = factor.as_integer_ratio()
+    return shifted(repeat_interleave(x, up, axis), axis, shift, count, "replicate", down)
+
+
 def nearest_in_time(
     x: Array, axis: int, factor: Fraction, source: Callable[[np.ndarray], np.ndarray]
 ) -> Array:
     """`source` tells which input each output copies, unless that lies beyond an end."""
-    (up, down), at = factor.as_integer_ratio(), np.arange(_CHECKED_FRAMES)
+    at = np.arange(_CHECKED_FRAMES)
     wanted = source(at).astype(int)
-    shift = int((wanted * up - at * down).max())
-    if not np.array_equal(wanted, (at * down + shift) // up):
+    shift = shift_of(wanted, at, factor)
+    if not np.array_equal(wanted, (at * factor.denominator + shift) // factor.numerator):
         raise _uneven(factor)
-    count = _resized_count(x.shape[axis], factor)
-    return shifted(repeat_interleave(x, up, axis), axis, shift, count, "replicate", down)
+    return copy_frames(x, axis, factor, shift, _resized_count(x.shape[axis], factor))
 
 
 def linear_in_time(x: Array, axis: int, factor: Fraction, centred: bool = True) -> Array:

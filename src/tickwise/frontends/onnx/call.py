@@ -15,6 +15,7 @@ from tickwise.frontends.onnx.values import Empty, Sizes, computed_dtype, shape_o
 from tickwise.ir import Length, Size
 from tickwise.ops.array import Array, known_value, length_as_value, lift, static
 from tickwise.ops.builder import current
+from tickwise.ops.masks import PairMask
 
 LOWERINGS: dict[str, Callable[["Call"], Any]] = {}
 MOST_ELEMENTS = 1 << 26  # in a frame, or in a constant that the file computes
@@ -117,6 +118,8 @@ class Call:
     opset: int
     inputs: tuple[Any, ...]  # None for one that is left out
     named: Mapping[str, Any]
+    # An input as a function of T, if it reads no data.
+    by_length: Callable[[int], PairMask | None] = lambda _: None
 
     @classmethod
     def of(cls, node: onnx.NodeProto, opset: int, inputs: Sequence[Any], file: File) -> "Call":

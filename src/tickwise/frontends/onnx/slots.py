@@ -165,6 +165,12 @@ def _measure(steps: Sequence[Slot]) -> tuple[tuple[Size, ...], np.dtype[Any]]:
     return tuple(shape), probes[0].dtype
 
 
+def by_length(slot: Slot | None) -> PairMask | None:
+    if slot is None or slot.reads_data or slot.blockers or slot.origin is None:
+        return None
+    return positional(slot.origin).mask
+
+
 def positional(origin: Origin) -> Positional:
     steps = _ancestry(origin)
     at = functools.lru_cache(4)(lambda total: np.atleast_2d(_evaluate(steps, total)))

@@ -17,7 +17,7 @@ from tickwise.frontends.onnx import arithmetic, functions, ops, places, referenc
 from tickwise.frontends.onnx.call import LOWERINGS, Call, check, check_size, schema_of, too_large
 from tickwise.frontends.onnx.file import Invalid, file_error, is_standard, names_read
 from tickwise.frontends.onnx.part import EXPORT_FIX, Part
-from tickwise.frontends.onnx.slots import Origin, Slot, all_blockers, positional
+from tickwise.frontends.onnx.slots import Origin, Slot, all_blockers, by_length, positional
 from tickwise.frontends.onnx.values import (
     Parts,
     Sizes,
@@ -201,6 +201,7 @@ class Walk:
             inputs = [slot and _settled(slot) for slot in inputs]
             values = [slot and slot.value for slot in inputs]
             return self.lower(Call.of(call.node, call.opset, values, self.file), inputs, place)
+        call = dataclasses.replace(call, by_length=lambda index: by_length(inputs[index]))
         results = self.results(call, bool(blockers))
         if by_position and isinstance(results[0], Refusal):
             return _positional(call, inputs, places.blocker(place, results[0]))

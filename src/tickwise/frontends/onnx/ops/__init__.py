@@ -55,11 +55,13 @@ def lower(call: Call) -> Any:
 
 
 def takes_pending(call: Call) -> bool:
-    """Whether the op can use a mask, or the first frames of a sequence."""
+    """Whether the op can use a mask, an index into time, or the first frames of a sequence."""
     if call.op in READ_ONLY_SHAPES:
         return True
     if call.has(FirstFrames):
         return call.op in ("Concat", "Expand", "Tile")
+    if call.op in ("Gather", "GatherND") and isinstance(x := call[0], Array):
+        return x.time_axis == (call["axis"] or 0) % max(x.rank, 1)
     return call.op == "Attention" or call.has(Scores)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import unsupported
+from tickwise.errors import Refusal, unsupported
 from tickwise.frontends.onnx.call import (
     Call,
     check,
@@ -15,11 +15,12 @@ from tickwise.frontends.onnx.call import (
     same_size,
     shown,
 )
+from tickwise.frontends.onnx.values import Positional
 from tickwise.ir import INDEX, Length
 from tickwise.ops import pointwise as p
 from tickwise.ops import shapes
-from tickwise.ops.array import Array, known_value, lift, static
-from tickwise.ops.framing import take_frames
+from tickwise.ops.array import Array, known_value, length_as_value, lift, static
+from tickwise.ops.framing import take_frames, take_resampled
 from tickwise.ops.gather import gather as gather_entries
 from tickwise.ops.gather import take
 
@@ -33,9 +34,8 @@ def _taken(x: Array, axis: int, index: Array) -> Array:
     size = x.shape[axis]
     check_size([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
     if isinstance(size, Length):
-        if index.time_axis is None and not any(index.axes):
-            return shapes.select(x, axis, 0)
-        return take_frames(x, axis, index)
+        is_single = index.time_axis is None and not any(index.axes)
+        return shapes.select(x, axis, 0) if is_single else take_frames(x, axis, index)
     if index.tensor.value is None:
         return take(x, axis, index, from_end=True)
     entries = _wrapped(known_value(index, "an index"), size)
@@ -46,26 +46,41 @@ def _taken(x: Array, axis: int, index: Array) -> Array:
     return take(x, axis, lift(entries))
 
 
+def _by_index(call: Call, x: Array, axis: int, rank: int) -> Array:
+    """Takes the index that is input 1, with its first `rank` axes."""
+    given, shape = call[1], call[1].shape[:rank]
+    try:
+        if isinstance(given, Positional):
+            raise length_as_value()
+        return _taken(x, axis, call.array(1).squeeze(*range(rank, len(given.shape))))
+    except Refusal:
+        long = [size for size in shape if size != 1]
+        if axis != x.time_axis or len(long) != 1 or (index := call.by_length(1)) is None:
+            raise
+        return take_resampled(x, axis, index, long[0]).split(axis, *shape)
+
+
 @lowers("Gather")
 def gather(call: Call) -> Array:
     x = call.array(0, 1)
-    return _taken(x, call.axis(x.rank), call.array(1))
+    return _by_index(call, x, call.axis(x.rank), len(call[1].shape))
 
 
 @lowers("GatherND")
 def gather_nd(call: Call) -> Array:
-    x, index = call.array(0, 1), call.array(1, 1)
-    depth = index.static_size(-1, "indexes")
+    x, shape = call.array(0, 1), call[1].shape
+    check(shape, "has a scalar as its indices")
+    (depth,) = static(shape[-1:])
     check(depth <= x.rank, f"indexes {depth} axes of shape {shown(x.shape)}")
     if call["batch_dims"]:
         raise unsupported("has `batch_dims`", "use `Gather`")
     if depth == 1:
-        return _taken(x, 0, index.squeeze(-1))
+        return _by_index(call, x, 0, len(shape) - 1)
     # An axis of size 1 has only one index, whatever computes it.
     indexed = [axis for axis in range(depth) if x.axes[axis]] or [0]
     x = x.squeeze(*(axis for axis in range(depth) if axis not in indexed))
     if len(indexed) == 1:
-        return _taken(x, 0, shapes.select(index, -1, indexed[0]))
+        return _taken(x, 0, shapes.select(call.array(1), -1, indexed[0]))
     sizes = static(x.shape[: len(indexed)])
     entries = _wrapped(call.constant(1, "an index on several axes")[..., indexed], np.array(sizes))
     flat = np.ravel_multi_index(tuple(np.moveaxis(entries, -1, 0)), sizes)
@@ -79,9 +94,8 @@ def gather_elements(call: Call) -> Array:
     axis = call.axis(x.rank)
     size = x.static_size(axis, "picks frames from")
     for other, (own, wanted) in enumerate(zip(x.shape, index.shape, strict=True)):
-        if other != axis and not (
-            isinstance(own, int) and isinstance(wanted, int) and wanted < own
-        ):
+        takes_part = isinstance(own, int) and isinstance(wanted, int) and wanted < own
+        if other != axis and not takes_part:
             same_size(own, wanted, "its data and indices")
     if index.tensor.value is not None:
         return gather_entries(x, axis, _wrapped(known_value(index, "an index"), size))

@@ -42,17 +42,17 @@ def matmul(call: Call) -> Any:
 @lowers("Gemm")
 def gemm(call: Call) -> Any:
     a, b = (call.array(index) for index in (0, 1))
-    check(a.rank == b.rank == 2, f"multiplies {shown(a.shape)} by {shown(b.shape)}")
-    a, b = (x.move(0, 1) if call[key] else x for x, key in ((a, "transA"), (b, "transB")))
-    same_size(a.shape[1], b.shape[0], "its factors")
+    check(a.rank > 0 and b.rank == 2, f"multiplies {shown(a.shape)} by {shown(b.shape)}")
+    a = a.move(-1, -2) if call["transA"] else a
+    b = b.move(0, 1) if call["transB"] else b
+    same_size(a.shape[-1], b.shape[0], "its factors")
     if call[2] is None:
         y = linear.matmul(a, b)
         return _typed(y if call["alpha"] == 1 else y * call["alpha"], a)
     bias = call.array(2)
-    check_broadcast(bias.shape, (a.shape[0], b.shape[1]))
-    y = linear.addmm(bias, a, b, call["beta"], call["alpha"])
-    check(y.rank == 2, f"has a bias of shape {shown(bias.shape)}")
-    return _typed(y, a)
+    check(bias.rank <= a.rank, f"has a bias of shape {shown(bias.shape)}")
+    check_broadcast(bias.shape, (*a.shape[:-1], b.shape[1]))
+    return _typed(linear.addmm(bias, a, b, call["beta"], call["alpha"]), a)
 
 
 @lowers("Einsum")
