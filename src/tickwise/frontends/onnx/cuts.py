@@ -1,5 +1,6 @@
 """Finds the parts that do stream, in a file that cannot stream as a whole."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 
 from tickwise.errors import Error
 from tickwise.frontends.example import Example
-from tickwise.frontends.onnx.file import names_read
+from tickwise.frontends.onnx.file import is_standard, names_read
 from tickwise.frontends.onnx.part import Part
 from tickwise.frontends.onnx.walk import Walk
 from tickwise.ir import FLOAT, Length
@@ -17,6 +18,7 @@ from tickwise.ops.array import Array
 _TRIED_STARTS = 6
 _TRIED_RUNS = 3
 _TRIAL_FRAMES = 256
+_LAYERS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,9 @@ class Cut:
     def __str__(self) -> str:
         chosen = (("inputs", self.inputs), ("outputs", self.outputs))
         options = ", ".join(f"{option}={list(names)}" for option, names in chosen if names)
-        if not self.inputs:
-            return f"{options} ({self.nodes} nodes)"
         sizes = ", ".join("T" if size is None else str(size) for size in self.shape)
-        return f"{options} ({self.nodes} nodes, on an input of shape [{sizes}])"
+        fed = f", on an input of shape [{sizes}]" * bool(self.inputs)
+        return f"{options} ({self.nodes} node{'s' * (self.nodes != 1)}{fed})"
 
 
 def _gates(walk: Walk) -> list[str]:
@@ -58,6 +59,11 @@ def _shared(routes: Sequence[int]) -> int:
     for route in routes:
         common &= route
     return common
+
+
+def _has_layers(part: Part) -> bool:
+    """Whether it is worth streaming by itself."""
+    return any(node.op_type in _LAYERS or not is_standard(node.domain) for node in part.nodes)
 
 
 def _streams(walk: Walk, name: str) -> bool:
@@ -92,7 +98,7 @@ def _tried(walk: Walk, start: str, outputs: Sequence[str]) -> Cut | None:
         trial = Part.of(part.file, [start, *fixed], outputs)
     except Error:
         return None
-    for x, axis in _guesses(walk, start):
+    for x, axis in _guesses(walk, start) if _has_layers(trial) else ():
         try:
             given = Example((x, *fixed.values()), (axis, *[None] * len(fixed)))
             Walk(trial, given, builder.max_total).model()
@@ -113,7 +119,9 @@ def possible_cuts(walk: Walk) -> list[Cut]:
     early = early or [name for name in gates if name in position and _streams(walk, name)][-1:]
     if early:
         inputs = None if set(part.file.inputs).issuperset(part.inputs) else part.inputs
-        cuts.append(Cut((), tuple(early), (), len(Part.of(part.file, inputs, early).nodes)))
+        with contextlib.suppress(Error):
+            if _has_layers(head := Part.of(part.file, inputs, early)):
+                cuts.append(Cut((), tuple(early), (), len(head.nodes)))
 
     blocked = [name for name in gates if slots[name].blockers and not slots[name].pending]
     runs = [list(run) for _, run in itertools.groupby(blocked, lambda n: len(slots[n].blockers))]

@@ -20,6 +20,7 @@ from tickwise.frontends.onnx.part import EXPORT_FIX, Part
 from tickwise.frontends.onnx.slots import Origin, Slot, all_blockers, by_length, positional
 from tickwise.frontends.onnx.values import (
     Parts,
+    Positional,
     Sizes,
     computed_dtype,
     element_type,
@@ -198,7 +199,7 @@ class Walk:
         if pending and by_position:
             return _positional(call, inputs, pending)
         if pending and not ops.takes_pending(call) and not call.has(Unknown):
-            inputs = [slot and _settled(slot) for slot in inputs]
+            inputs = [slot and _settled(slot, bool(blockers)) for slot in inputs]
             values = [slot and slot.value for slot in inputs]
             return self.lower(Call.of(call.node, call.opset, values, self.file), inputs, place)
         call = dataclasses.replace(call, by_length=lambda index: by_length(inputs[index]))
@@ -217,7 +218,9 @@ class Walk:
             elif isinstance(y, Refusal):
                 own = (*blockers, places.blocker(place, y))
                 is_final = isinstance(y, FinalState)
-                slot = Slot(_stand_in(call, index), reads_data, own, None, is_final)
+                # After a frozen length, ONNX's rules give shapes that only mislead.
+                value = Unknown() if y.kind is CaptureError else _stand_in(call, index)
+                slot = Slot(value, reads_data, own, None, is_final)
             elif isinstance(y, Unknown):
                 slot = Slot(_stand_in(call, index), reads_data, blockers)
             slots.append(slot)
@@ -299,7 +302,7 @@ def _positional(call: Call, inputs: Sequence[Slot | None], pending: Blocker) -> 
     return [Slot(positional(origin), pending=pending, origin=origin) for origin in origins]
 
 
-def _settled(slot: Slot) -> Slot:
+def _settled(slot: Slot, after_blocker: bool = False) -> Slot:
     """A value that was held back, for a use in which it cannot stream after all."""
     if slot.pending is None:
         return slot
@@ -307,6 +310,8 @@ def _settled(slot: Slot) -> Slot:
         value: Any = stand_in(shape_of(slot.value), element_type(slot.value))
     except (Refusal, Invalid):
         value = Unknown()
+    if after_blocker and isinstance(slot.value, Positional) and isinstance(value, Unknown):
+        return Slot(value)  # a mask, which the scores could have used but for that blocker
     return Slot(value, slot.reads_data, (*slot.blockers, slot.pending))
 
 

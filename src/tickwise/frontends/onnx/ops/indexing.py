@@ -1,6 +1,7 @@
 """Reading and writing entries by index."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,22 @@ from tickwise.frontends.onnx.call import (
     check,
     check_size,
     checked_axes,
+    frozen,
     lowers,
     same_size,
     shown,
 )
 from tickwise.frontends.onnx.values import Positional
-from tickwise.ir import INDEX, Length
+from tickwise.ir import INDEX, Length, Size, length
 from tickwise.ops import pointwise as p
 from tickwise.ops import shapes
 from tickwise.ops.array import Array, known_value, length_as_value, lift, static
+from tickwise.ops.builder import current
 from tickwise.ops.framing import take_frames, take_resampled
 from tickwise.ops.gather import gather as gather_entries
 from tickwise.ops.gather import take
+from tickwise.ops.masks import PairMask
+from tickwise.ops.windows import shifted
 
 
 def _wrapped(index: np.ndarray, size: Any) -> np.ndarray:
@@ -34,8 +39,9 @@ def _taken(x: Array, axis: int, index: Array) -> Array:
     size = x.shape[axis]
     check_size([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
     if isinstance(size, Length):
-        is_single = index.time_axis is None and not any(index.axes)
-        return shapes.select(x, axis, 0) if is_single else take_frames(x, axis, index)
+        if index.tensor.value is not None and any(index.axes):
+            raise frozen(int(index.tensor.value.max()) + 1, "it indexes time with constants")
+        return take_frames(x, axis, index) if any(index.axes) else shapes.select(x, axis, 0)
     if index.tensor.value is None:
         return take(x, axis, index, from_end=True)
     entries = _wrapped(known_value(index, "an index"), size)
@@ -102,24 +108,51 @@ def gather_elements(call: Call) -> Array:
     return gather_entries(x, axis, p.where(index < 0, index + size, index))
 
 
+def _scattered(x: Array, index: np.ndarray, updates: Array) -> Array:
+    depth, lead = index.shape[-1], index.ndim - 1
+    sizes = static(x.shape[:depth])
+    entries = _wrapped(index.reshape(math.prod(index.shape[:-1]), depth), np.array(sizes, int))
+    order = np.arange(math.prod(sizes)).reshape(sizes)
+    order[(*entries.T, ...)] = (order.size + np.arange(len(entries)))[slice(None) if depth else -1]
+    both = [y.unsqueeze(0).merge(0, count) for y, count in ((x, depth), (updates, lead))]
+    return _taken(shapes.cat(both, 0), 0, lift(order))
+
+
+def _assigned_frames(x: Array, index: PairMask, shape: Sequence[Size], updates: Array) -> Array:
+    """Where the indices are a run of frames, with the same entries in each: `x[:, 1:, :4] = y`."""
+    depth, lead, own, other = static(shape[-1:])[0], len(shape) - 1, x.time_axis, updates.time_axis
+    irregular = unsupported("assigns to single frames", "build the result with `Concat`")
+    if own is None or other is None or own >= depth or other >= lead:
+        raise irregular
+    count, seen = updates.isolated(other).frames, []
+    for frames in (3, 64, max(2 * index.largest_number, 100)):
+        at = np.moveaxis(index.at(length.longest_total(count, frames) + 1), other, -2).copy()
+        at[..., own] -= np.arange(at.shape[-2])
+        seen.append(at)
+    first = seen[0][..., :1, :]
+    start = int(first[..., own].min())
+    if start < 0 or (first[..., own] != start).any() or any((at != first).any() for at in seen):
+        raise irregular
+    current().require(x.shape[own] - start - count, "frames to assign to", too_short=True)
+    x, entries = x.move(own, depth - 1), np.delete(first[..., 0, :], own, -1)
+    before = shifted(x, depth - 1, start, count)
+    after = _scattered(before, entries, updates.move(other, lead - 1))
+    return shapes.slice_scatter(x, after, depth - 1, start, None, 1).move(depth - 1, own)
+
+
 @lowers("ScatterND")
 def scatter_nd(call: Call) -> Array:
-    x, updates = call.array(0, 1), call.array(2)
+    x, shape, updates = call.array(0, 1), call[1].shape, call.array(2)
     if call["reduction"] is not None:
         call.choice("reduction", "none")
-    index = call.constant(1, "an index")
-    check(index.ndim and 0 < index.shape[-1] <= x.rank, f"has indices of {shown(index.shape)}")
-    depth, lead = index.shape[-1], index.ndim - 1
-    expected = (*index.shape[:-1], *x.shape[depth:])
+    check(shape and 0 < static(shape[-1:])[0] <= x.rank, f"has indices of shape {shown(shape)}")
+    expected = (*shape[:-1], *x.shape[shape[-1] :])
     check(updates.rank == len(expected), f"needs updates of shape {shown(expected)}")
     for found, wanted in zip(updates.shape, expected, strict=True):
         same_size(found, wanted, "its data and updates")
-    sizes = static(x.shape[:depth])
-    entries = _wrapped(index.reshape(-1, depth), np.array(sizes))
-    order = np.arange(math.prod(sizes))
-    order[np.ravel_multi_index(tuple(entries.T), sizes)] = len(order) + np.arange(len(entries))
-    both = shapes.cat([x.merge(0, depth - 1), updates.unsqueeze(0).merge(0, lead)], 0)
-    return _taken(both, 0, lift(order)).split(0, *sizes)
+    if any(isinstance(size, Length) for size in shape) and (index := call.by_length(1)):
+        return _assigned_frames(x, index, shape, updates)
+    return _scattered(x, call.constant(1, "an index"), updates)
 
 
 @lowers("OneHot")

@@ -197,6 +197,8 @@ def on_first_frames(call: Call) -> Any:
     if call.op == "Concat":
         return _joined(call.inputs, call["axis"])
     sizes = _new_shape(call, 1)
+    if set(sizes) == {1} and len(sizes) == call[0].source.rank:
+        return call[0]
     if call.op == "Tile":
         return shapes.on_first_frames("repeat", call[0], sizes)
     return shapes.on_first_frames("expand", call[0], [-1 if n == 1 else n for n in sizes])
