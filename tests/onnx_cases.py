@@ -86,7 +86,8 @@ CASES = {
         )
     ),
     "indices of extremes": case(
-        "r = Round(x) " + summed("ArgMax<axis = 1>(r)", "ArgMin<axis = 1, select_last_index = 1>(r)")
+        "r = Round(x) "
+        + summed("ArgMax<axis = 1>(r)", "ArgMin<axis = 1, select_last_index = 1>(r)")
     ),
     "opset 11": case(
         """u = Unsqueeze<axes = [3]>(x) a, b = Split<axis = 2, split = [1, 3]>(u)
@@ -125,7 +126,8 @@ CASES = {
     ),
     "sequences": case(
         """parts = SplitToSequence<axis = 1, keepdims = 0>(x) a = SequenceAt(parts, two)
-        more = SequenceInsert(parts, a, zero) y = ConcatFromSequence<axis = 1, new_axis = 1>(more)"""
+        more = SequenceInsert(parts, a, zero)
+        y = ConcatFromSequence<axis = 1, new_axis = 1>(more)"""
     ),
     "repeats": case(
         """u = Unsqueeze(x, last) e = Expand(u, wide) t = Tile(e, times) y = Reshape(t, flat)""",

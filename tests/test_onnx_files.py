@@ -12,10 +12,10 @@ import onnx
 import pytest
 from onnx_cases import CASES, STEPS, TIME, attention, case, recurrent
 from onnx_files import assert_streams_like_runtime, example_for, run_on
+from test_docs import ROOT, blocks
 
 import tickwise as tw
 
-ROOT = Path(__file__).parents[1]
 X = np.ones((1, 4, 12), np.float32)
 BLOCKED = """[stem] a = Conv(x, w) [act] b = Relu(a) [norm] c = InstanceNormalization(b, s, s)
     [middle] d = Conv(c, w) [noise] n = RandomNormalLike(d) e = Add(d, n)
@@ -87,7 +87,8 @@ DAMAGED = {
     "index outside": case("[here] y = Gather<axis = 1>(x, far)", far=[4]),
     "expands without end": case(
         "[here] y = local.again(x)",
-        after='<domain: "local", opset_import: ["local" : 1]> again (i) => (o) { o = local.again(i) }',
+        after="""<domain: "local", opset_import: ["local" : 1]>
+        again (i) => (o) { o = local.again(i) }""",
     ),
 }
 REFUSALS = {
@@ -117,7 +118,9 @@ def test_every_blocker_is_listed_and_every_listed_cut_streams(tmp_path):
     for cut in cuts:
         names = {key: ast.literal_eval(text) for key, text in re.findall(r"(\w+)=(\[.*?\])", cut)}
         count = len(names.get("inputs", "x"))
-        assert tw.check(tmp_path / "model.onnx", (x, g)[:count], time_dim=(2, None)[:count], **names)
+        assert tw.check(
+            tmp_path / "model.onnx", (x, g)[:count], time_dim=(2, None)[:count], **names
+        )
 
 
 def test_unknown_ops_are_listed_even_where_no_shape_is_known(tmp_path):
@@ -148,7 +151,9 @@ def test_a_wrong_cut_is_explained(options, message, tmp_path):
 
 def test_an_example_is_checked_against_the_file(tmp_path):
     path = saved(case("y = Relu(x)"), tmp_path)
-    with pytest.raises(tw.BadInput, match=r"has shape \[1, 4, \?\], but its example has \[1, 3, 12"):
+    with pytest.raises(
+        tw.BadInput, match=r"has shape \[1, 4, \?\], but its example has \[1, 3, 12"
+    ):
         tw.compile(path, X[:, :3])
     with pytest.raises(tw.CaptureError, match="axis 1 is fixed.*`time_dim`.*dynamic axis"):
         tw.compile(path, X, time_dim=1)
@@ -284,3 +289,9 @@ def test_pipers_decoder_is_found_in_its_voice_and_streams(tmp_path):
     latents = np.random.default_rng(0).normal(size=(1, 192, 12))
     assert tw.check(path, latents, inputs="/Mul_7_output_0", chunk=8)
     assert "first audio" in run_example("piper.py", tmp_path / "speech.wav")
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/onnx.md", "python")), {})
+    assert re.search(r"(?s)1 blocker.*inputs=.*\[1, 8, T\].*outputs=", capsys.readouterr().out)

@@ -1,7 +1,6 @@
 """Each ONNX op against ONNX Runtime. For a long run: `python tests/test_onnx_ops.py FIRST STOP`."""
 
 import random
-import re
 import tempfile
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from law import run_seeds
 from onnx_cases import CASES, case
 from onnx_files import assert_streams_like_runtime
+from test_docs import blocks
 
 import tickwise as tw
 from tickwise.frontends.onnx.call import LOWERINGS
@@ -31,7 +31,9 @@ def random_window(choices):
     else:
         options["auto_pad"] = choices.choice(['"VALID"', '"SAME_UPPER"', '"SAME_LOWER"'])
         # Otherwise the left pad follows the length, or the pads are negative.
-        options["strides"] = [1 if n == "T" else min(2, k) for n, k in zip(sizes, kernel, strict=True)]
+        options["strides"] = [
+            1 if n == "T" else min(2, k) for n, k in zip(sizes, kernel, strict=True)
+        ]
     if op.startswith("Conv"):
         options["group"] = choices.choice([1, 2, 4])
         constants = {"w": (4, 4 // options["group"], *kernel), "b": (4,)}
@@ -82,8 +84,7 @@ def test_same_padding_with_a_stride_streams_where_its_left_pad_is_fixed(tmp_path
 
 
 def test_the_op_list_is_current():
-    page = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
-    listed = re.findall(r"```text\n(Abs .*?)```", page, re.DOTALL)[0].split()
+    listed = blocks("docs/onnx.md", "text")[-1].split()
     assert listed == sorted({*LOWERINGS, "CastLike", "Identity", "If"})
 
 

@@ -11,7 +11,7 @@ import onnx
 from tickwise.errors import CaptureError, Refusal, not_streamable, unsupported
 from tickwise.frontends.onnx.file import File, Invalid
 from tickwise.frontends.onnx.part import EXPORT_FIX
-from tickwise.frontends.onnx.values import Empty, Sizes, computed_dtype, shape_of
+from tickwise.frontends.onnx.values import Empty, Parts, Sizes, computed_dtype, shape_of
 from tickwise.ir import Length, Size
 from tickwise.ops.array import Array, known_value, length_as_value, lift, static
 from tickwise.ops.builder import current
@@ -20,6 +20,11 @@ from tickwise.ops.masks import PairMask
 LOWERINGS: dict[str, Callable[["Call"], Any]] = {}
 MOST_ELEMENTS = 1 << 26  # in a frame, or in a constant that the file computes
 MOST_STEPS = 1 << 20  # in one pad, stride or kernel
+
+# Runtimes disagree on what any number but 0 and 1 means for these.
+_FLAGS = """allowzero antialias ceil_mode count_include_pad exclusive fmod interleaved inverse
+    is_causal keepdims layout linear_before_reset new_axis noop_with_empty_axes onesided periodic
+    reverse select_last_index transA transB upper""".split()
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -131,6 +136,7 @@ class Call:
         attributes = {**_defaults(node.op_type, opset), **{a.name: a for a in node.attribute}}
         for name, attribute in attributes.items():
             known = name in declared and int(declared[name].type) == attribute.type
+            known &= name not in _FLAGS or attribute.i in (0, 1)
             check(known and not attribute.ref_attr_name, f"has a wrong attribute, `{name}`")
         for name, wanted in declared.items():
             check(name in attributes or not wanted.required, f"lacks its attribute `{name}`")
@@ -140,6 +146,8 @@ class Call:
             formal = formals[min(index, len(formals) - 1)]
             named.setdefault(formal.name, value)
             check(value is not None or formal.option.name == "Optional", f"lacks `{formal.name}`")
+            takes_sequences = any(name.startswith("seq") for name in formal.types)
+            check(takes_sequences or not isinstance(value, Parts), "cannot take a sequence")
             if isinstance(value, np.ndarray | Array | Sizes):
                 dtype = types.setdefault(formal.type_str, value.dtype)
                 fits = dtype == value.dtype and _type_name(dtype) in formal.types

@@ -16,16 +16,18 @@ from tickwise.frontends.onnx.walk import Walk
 _FATAL_ONLY = 4
 
 
-def _load_data(graph: onnx.GraphProto, file: File) -> None:
-    """So that ONNX Runtime opens no file itself. It would also trust frozen annotations."""
+def _prepare(graph: onnx.GraphProto, file: File) -> None:
+    """Loads the data, so that ONNX Runtime opens no file, and drops shapes that may be frozen."""
     held = [a.t for node in graph.node for a in node.attribute if a.type == a.TENSOR]
     for tensor in (*graph.initializer, *held):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.CopyFrom(file.inlined(tensor))
     del graph.value_info[:]
     for node in graph.node:
+        while node.input and not node.input[-1]:  # some of its kernels crash on these
+            node.input.pop()
         for inner in subgraphs(node):
-            _load_data(inner, file)
+            _prepare(inner, file)
 
 
 def _cut_model(walk: Walk) -> onnx.ModelProto:
@@ -42,7 +44,7 @@ def _cut_model(walk: Walk) -> onnx.ModelProto:
     graph = onnx.helper.make_graph(part.nodes, "part", inputs, outputs, weights)
     for node in graph.node:  # a node with several outputs can also make one that was cut
         node.output[:] = [f"{y} unused" if y in part.inputs else y for y in node.output]
-    _load_data(graph, walk.file)
+    _prepare(graph, walk.file)
     return onnx.ModelProto(
         ir_version=max(original.ir_version, 4),
         opset_import=original.opset_import,

@@ -26,8 +26,9 @@ from tickwise.frontends.onnx.values import (
     element_type,
     shape_of,
 )
-from tickwise.ir import Length, length
+from tickwise.ir import Length, Tensor, length
 from tickwise.ir.model import Model
+from tickwise.ops.array import Array
 from tickwise.ops.builder import Builder
 from tickwise.ops.scans import FinalState
 from tickwise.ops.shapes import FirstFrames
@@ -320,6 +321,9 @@ def _stand_in(call: Call, output: int) -> Any:
         found = reference.result_types(call)[output]
         if found is not None:
             check_size(found[0])
+            if isinstance(x := call[0], Array) and (list(x.shape), x.dtype) == found:
+                # It keeps the layout, in which time may be merged with other axes.
+                return Array(Tensor(x.tensor.frames, x.tensor.frame, x.dtype), x.axes)
             return stand_in(found[0], computed_dtype(found[1]))
     except Exception:  # an operand that has no shape, or one that ONNX's rules reject
         pass

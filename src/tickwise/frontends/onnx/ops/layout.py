@@ -77,7 +77,8 @@ def count_up(call: Call) -> Array:
     ends = [call.sizes(index) or [] for index in range(3)]
     check(all(len(each) == 1 for each in ends), "needs three single numbers")
     (start,), (limit,), (step,) = ends
-    check(step != 0, "has a step of 0")
+    finite = all(isinstance(n, Length) or math.isfinite(n) for n in (start, step))
+    check(finite and step != 0, f"counts from {start} in steps of {step}")
     if isinstance(limit, float):
         raise length_as_value()
     return cast(arange(start, limit, step), computed_dtype(call[0].dtype))
