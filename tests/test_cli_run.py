@@ -111,7 +111,7 @@ def test_a_failure_is_one_line_and_spares_the_output(tickwise, tmp_path, argumen
     Path("out.wav").write_text("precious")
     status, out, err = tickwise(f"run nets.py:{arguments}")
     assert (status, out) == (1, "") and re.fullmatch(f"tickwise: .*{message}.*\n", err)
-    assert Path("out.wav").read_text() == "precious" and not list(tmp_path.glob(".*partial"))
+    assert Path("out.wav").read_text() == "precious" and not list(tmp_path.glob(".tickwise-*"))
 
 
 @pytest.mark.parametrize(
@@ -316,11 +316,11 @@ def test_a_signal_during_a_job_with_progress_spares_the_output(saved, tmp_path, 
         seen = b""
         while b"[bold]x: 1,000 frames" not in seen:
             seen += os.read(screen, 4096)
-        assert list(tmp_path.glob(".*partial"))
+        assert list(tmp_path.glob(".tickwise-*"))
         process.send_signal(number)
         with contextlib.suppress(OSError):
             while more := os.read(screen, 4096):
                 seen += more
         assert process.wait(60) == -number and b"Traceback" not in seen
     os.close(screen)
-    assert Path("out.npy").read_text() == "precious" and not list(tmp_path.glob(".*partial"))
+    assert Path("out.npy").read_text() == "precious" and not list(tmp_path.glob(".tickwise-*"))

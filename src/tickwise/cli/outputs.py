@@ -5,8 +5,6 @@ import fcntl
 import io
 import os
 import re
-import secrets
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ from tickwise.cli.formats import npy, pcm, table, wav
 from tickwise.cli.formats.signal import Product, Write
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Port
+from tickwise.runtime import atomic
 
 Format: TypeAlias = Literal["wav", "npy", "csv", "raw"]
 
@@ -107,21 +106,9 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
                 except BaseException:
                     direct.raw.close()  # or closing would wait for a reader that has stalled
                     raise
-            return
-        target = Path(os.path.realpath(path))
-        if target.exists() and not os.access(target, os.W_OK):
-            raise BadInput("it is read-only")
-        partial = target.with_name(f".tickwise-{secrets.token_hex(6)}.partial")
-        try:
-            with open(str(partial), "xb") as file:
-                if target.exists():
-                    shutil.copymode(target, partial)
+        else:
+            with atomic.replacing(path) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
