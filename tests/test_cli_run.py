@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gc
 import io
 import os
 import pty
@@ -262,11 +263,14 @@ def test_a_plots_outline_holds_the_extremes_of_each_stretch():
 
 @pytest.mark.parametrize(("source", "target"), [("wav", "npy"), ("npy", "wav"), ("csv", "csv")])
 def test_a_longer_input_needs_no_more_memory(tickwise, monkeypatch, source, target):
-    monkeypatch.setattr(jobs, "_BLOCK_ELEMENTS", 1024)
+    # Few blocks, since each leaves some hundred bytes in Python's free lists until those are full.
+    block = 2048 if source == "csv" else 16384
+    monkeypatch.setattr(jobs, "_BLOCK_ELEMENTS", 2 * block)
     monkeypatch.setattr(npy, "_SLAB_BYTES", 8192)
     run_all, peaks = jobs.run_all, []
 
     def traced(*arguments):
+        gc.collect()
         tracemalloc.start()
         failures = run_all(*arguments)
         peaks.append(tracemalloc.get_traced_memory()[1])
@@ -274,14 +278,15 @@ def test_a_longer_input_needs_no_more_memory(tickwise, monkeypatch, source, targ
         return failures
 
     monkeypatch.setattr(jobs, "run_all", traced)
-    for frames in (20_000, 100_000):
+    for frames in (10 * block, 40 * block):
         x = np.full((frames, 2), 0.125)
         soundfile.write("x.wav", x, 8000)
         np.save("x.npy", x.T)
         Path("x.csv").write_text("0.125,0.125\n" * frames)
         command = f"run nets.py:with_example x.{source} -o y.{target} --sample-rate 8000"
         assert tickwise(command).status == 0
-    assert peaks[1] < peaks[0] + 50_000  # the extra output alone is 160,000 bytes
+    extra_output_bytes = 30 * block // 2 * 4
+    assert peaks[1] - peaks[0] < extra_output_bytes / 2, peaks
 
 
 def test_raw_samples_come_out_as_they_go_in_until_the_reader_leaves(saved):

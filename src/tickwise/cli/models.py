@@ -140,12 +140,12 @@ def _from_onnx(request: Request) -> Source:
             "time as a dynamic axis, or pass --time-dim"
         )
     frames = examples.length(max(map(examples.known_channels, declared)), request.max_length)
-    found = request.shapes or [
+    stated = [
         examples.declared_shape(each, dim, frames) for each, dim in zip(declared, dims, strict=True)
     ]
     example = tuple(
         examples.filled(shape, each.dtype or FLOAT)
-        for shape, each in zip(found, declared, strict=True)
+        for shape, each in zip(request.shapes or stated, declared, strict=True)
         if shape is not None
     )
     return Source(request, path, example if len(example) == len(declared) else None, dims)
