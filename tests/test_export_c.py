@@ -205,6 +205,11 @@ def test_a_state_can_be_reset_copied_and_flushed_too_early(tmp_path):
     assert_equal(torch.cat([*parts, stream.flush()]), offline(model, x).flatten())
 
 
+def test_a_model_with_many_outputs_builds_without_warnings(tmp_path):
+    model = Apply(lambda x: [F.pad(x, (n, 0))[:, ::2] for n in range(8)])
+    Exported(tw.compile(model, torch.zeros(1, 9), backend="torch"), tmp_path)
+
+
 def test_integer_ops_build_without_warnings(tmp_path):
     model = Apply(lambda x: torch.maximum(x.byte().abs(), x.byte() // 3).float() + (x.int() > 2))
     x = 50 * torch.rand(1, 9)

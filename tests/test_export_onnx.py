@@ -14,7 +14,7 @@ from law import Apply, assert_equal, offline, run_seeds
 from make_fixtures import everything, flat
 from networks import MAX_LENGTH, Network
 from test_ops import BINARY, SPECIAL, UNARY
-from test_random_networks import accepted
+from test_random_networks import accepted, some_input
 from torch import nn
 from workloads import WORKLOADS
 
@@ -130,8 +130,7 @@ def test_a_length_that_the_model_rejects_is_refused():
 
 def check_network(seed):
     model, choices = Network(seed), random.Random(seed)
-    signals = (model.signal(n) for n in (choices.randint(20, 60), 120, 360))
-    x = next(x for x in signals if (y := accepted(model, x)) is not None and y.numel())
+    x = some_input(model, choices)
     step = exported(model, x, chunk=choices.choice([None, 5, 33]), max_length=MAX_LENGTH)
     for part in (x, x[..., : choices.randint(1, 19)]):
         if (expected := accepted(model, part)) is not None:

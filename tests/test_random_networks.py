@@ -28,6 +28,11 @@ def accepted(model, x):
     return x
 
 
+def some_input(model, choices):
+    signals = (model.signal(n) for n in (choices.randint(20, 60), 120, 360))
+    return next(x for x in signals if (y := accepted(model, x)) is not None and y.numel())
+
+
 def final_frames(model, x, stride):
     """How many output frames are the same however the input goes on, or if it ends here."""
     futures = [*range(2 * stride + 8), 150]

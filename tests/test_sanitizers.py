@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from law import assert_equal, offline, run_seeds
 from networks import MAX_LENGTH, Network
-from test_random_networks import accepted
+from test_random_networks import some_input
 
 import tickwise as tw
 
@@ -71,8 +71,7 @@ def check_networks(kind, threads, seeds):
         expected = {}
         for seed in seeds:
             model, choices = Network(seed), random.Random(seed)
-            signals = (model.signal(n) for n in (choices.randint(20, 60), 120, 360))
-            x = next(x for x in signals if (y := accepted(model, x)) is not None and y.numel())
+            x = some_input(model, choices)
             options = {"chunk": choices.choice([None, 1, 5]), "max_length": MAX_LENGTH}
             tw.compile(model, x, backend="torch", **options).save(Path(folder, f"{seed}.tick"))
             np.save(Path(folder, f"{seed}.npy"), x)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from law import Apply, assert_equal, offline, random_cuts, run_seeds
 from networks import MAX_LENGTH, Network
-from test_random_networks import accepted, on_torch
+from test_random_networks import on_torch, some_input
 from torch import nn
 
 import tickwise as tw
@@ -167,8 +167,7 @@ def test_a_wrong_state_is_refused(made, change, message):
 def check_network(seed):
     """After every push, the stream moves to another back end or into a pool."""
     model, choices = Network(seed), random.Random(seed)
-    signals = (model.signal(n) for n in (choices.randint(20, 60), 120, 360))
-    x = next(x for x in signals if (y := accepted(model, x)) is not None and y.numel())
+    x = some_input(model, choices)
     native = tw.compile(model, x, chunk=choices.choice([None, 1, 5]), max_length=MAX_LENGTH)
     pools = [native.pool(), on_torch(native).pool()]
     snapshot, parts, done = native.stream().snapshot(), [], 0

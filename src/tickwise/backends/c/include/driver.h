@@ -143,6 +143,7 @@ TW_ENTRY int64_t tw_count(const tw_call *call) {
 TW_ENTRY void tw_run(const tw_call *call, int64_t next, int64_t stop) {
   uint64_t mode = tw_set_float_mode(0, 0);
   tw_job jobs[TW_STREAMS];
+  jobs[0] = (tw_job){0}; /* or GCC warns that it may be unset */
   int64_t count = 0, input_at = 0, filled[TW_OUTPUTS] = {0};
   for (int64_t s = 0; s < next; s++) {
     input_at += call->units ? call->units[s] : 0;
