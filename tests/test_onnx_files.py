@@ -106,7 +106,7 @@ def test_a_refusal_names_its_node_and_a_fix(kind, reason, tmp_path):
 
 
 def test_every_blocker_is_listed_and_every_listed_cut_streams(tmp_path):
-    with pytest.raises(tw.NotStreamable, match="(?s)2 blockers.*`norm`.*`noise`") as refusal:
+    with pytest.raises(tw.NotStreamable, match=r"(?s)2 blockers.*`norm`.*`noise`") as refusal:
         run_on(tw.compile, blocked(), tmp_path)
     cuts = str(refusal.value).partition("possible cuts:\n")[2].splitlines()
     assert sorted(cuts) == [
@@ -124,7 +124,7 @@ def test_every_blocker_is_listed_and_every_listed_cut_streams(tmp_path):
 
 
 def test_unknown_ops_are_listed_even_where_no_shape_is_known(tmp_path):
-    with pytest.raises(tw.Unsupported, match="(?s)2 blockers.*`local.Alpha`.*`local.Beta`"):
+    with pytest.raises(tw.Unsupported, match=r"(?s)2 blockers.*`local.Alpha`.*`local.Beta`"):
         run_on(tw.compile, case("a = local.Alpha(x) b = Relu(a) y = local.Beta(b)"), tmp_path)
 
 
@@ -155,7 +155,7 @@ def test_an_example_is_checked_against_the_file(tmp_path):
         tw.BadInput, match=r"has shape \[1, 4, \?\], but its example has \[1, 3, 12"
     ):
         tw.compile(path, X[:, :3])
-    with pytest.raises(tw.CaptureError, match="axis 1 is fixed.*`time_dim`.*dynamic axis"):
+    with pytest.raises(tw.CaptureError, match=r"axis 1 is fixed.*`time_dim`.*dynamic axis"):
         tw.compile(path, X, time_dim=1)
     with pytest.raises(tw.BadInput, match="takes int64, but its example is float32"):
         tw.compile(saved(CASES["integers"], tmp_path), X)
@@ -189,12 +189,12 @@ def test_a_file_that_is_no_model_is_bad_input(tmp_path):
     whole, path = CASES["norms"].SerializeToString(), tmp_path / "model.onnx"
     for data in (b"", whole[:100], b"<html>Not found</html>"):
         path.write_bytes(data)
-        with pytest.raises(tw.BadInput, match="cannot use .*model.onnx.*download or export"):
+        with pytest.raises(tw.BadInput, match=r"cannot use .*model.onnx.*download or export"):
             tw.compile(path, X)
     for wrong in (tmp_path, tmp_path / "absent.onnx"):
         with pytest.raises(tw.BadInput, match=wrong.name):
             tw.compile(str(wrong), X)
-    with pytest.raises(tw.Unsupported, match="opset 9.*version_converter"):
+    with pytest.raises(tw.Unsupported, match=r"opset 9.*version_converter"):
         tw.compile(saved(case("y = Relu(x)", opset=9), tmp_path), X)
     with pytest.raises(tw.BadInput, match="depends on its own output"):
         tw.compile(saved(case("a = Add(x, y) y = Relu(a)"), tmp_path), X)

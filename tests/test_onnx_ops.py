@@ -79,7 +79,7 @@ def test_any_options_of_a_window_match_onnx_runtime(seed):
 def test_same_padding_with_a_stride_streams_where_its_left_pad_is_fixed(tmp_path):
     conv = 'y = Conv<auto_pad = "SAME_UPPER", strides = [2]>(x, w)'
     assert_streams_like_runtime(case(conv, w=(2, 4, 4)), tmp_path)
-    with pytest.raises(tw.NotStreamable, match="auto_pad=SAME_UPPER.*where the input ends"):
+    with pytest.raises(tw.NotStreamable, match=r"auto_pad=SAME_UPPER.*where the input ends"):
         assert_streams_like_runtime(case(conv, w=(2, 4, 3)), tmp_path)
 
 
