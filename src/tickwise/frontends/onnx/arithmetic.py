@@ -120,6 +120,10 @@ def _remainder(top: Size, bottom: Size) -> Size:
     return top % bottom
 
 
+def _remainder_in_c(top: Size, bottom: Size) -> Size:
+    return top - _times(_truncated(top, bottom), bottom)
+
+
 def _differs(a: Size, b: Size) -> Size:
     return _is_positive(a - b) + _is_positive(b - a)
 
@@ -195,10 +199,7 @@ def _moved(call: Call) -> list[Any]:
     numbers = [
         start + np.arange(x.size).reshape(x.shape) for start, x in zip(starts, tops, strict=False)
     ]
-    numbered = Call(
-        call.node, call.opset, (*map(np.asarray, numbers), *call.inputs[count:]), call.named
-    )
-    results = reference.fold(numbered)
+    results = reference.fold(call.on([*map(np.asarray, numbers), *call.inputs[count:]]))
     if max(y.size for y in results) > _MOST_SIZES:
         raise length_as_value()
     return [sizes(entries[y], call[0].dtype, bottom) for y in results]
@@ -250,8 +251,9 @@ def compute(call: Call) -> Any:
             return _scaled(op, _exact(x), _exact(call[1]))
         case "Mod":
             (a, b), bottom = _over_one_bottom(call.inputs)
-            in_c = lambda a, b: a - _times(_truncated(a, b), b)  # noqa: E731
-            return sizes(_each(in_c if call["fmod"] else _remainder, a, b), x.dtype, bottom)
+            return sizes(
+                _each(_remainder_in_c if call["fmod"] else _remainder, a, b), x.dtype, bottom
+            )
         case "Floor" | "Ceil":
             up = (x.bottom - 1) * (op == "Ceil")
             return sizes(_each(lambda top: (top + up) // x.bottom, x.tops), x.dtype)

@@ -164,6 +164,13 @@ class Call:
             return self.named.get(key)
         return self.inputs[key] if key < len(self.inputs) else None
 
+    def on(self, inputs: Sequence[Any]) -> "Call":
+        """The same node with other values as its inputs."""
+        pairs = zip(self.inputs, inputs, strict=True)
+        new = {id(old): value for old, value in pairs}
+        named = {name: new.get(id(value), value) for name, value in self.named.items()}
+        return Call(self.node, self.opset, tuple(inputs), named)
+
     def has(self, kind: Any) -> bool:
         return any(isinstance(value, kind) for value in self.inputs)
 
@@ -201,7 +208,7 @@ class Call:
         sizes = self.sizes(key)
         if sizes is None:
             return None
-        check(not any(isinstance(n, float) and not n.is_integer() for n in sizes), "needs integers")
+        check(all(isinstance(n, Length) or n % 1 == 0 for n in sizes), "needs integers")
         return static([n if isinstance(n, Length) else int(n) for n in sizes])
 
     def integer(self, key: int | str, default: int = 0) -> int:

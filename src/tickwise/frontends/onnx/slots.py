@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -16,11 +15,12 @@ from tickwise.frontends.onnx import reference
 from tickwise.frontends.onnx.call import Call
 from tickwise.frontends.onnx.values import Positional, Sizes
 from tickwise.ir import Length, Size, length
-from tickwise.ops.array import length_as_value
+from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.masks import PairMask
 
 _NOT_A_WINDOW = 1 << 24  # larger numbers are fills and open ends of slices
 _PROBED_FRAMES = (17, 30, 43)
+_DIVISORS = (("Div", 1), ("Mul", 0), ("Mul", 1))
 
 
 @dataclass(frozen=True)
@@ -77,20 +77,30 @@ def _evaluate(steps: Sequence[Slot], total: int) -> np.ndarray:
             values[step] = step.value.at(total) if isinstance(step.value, Sizes) else step.value
         else:
             inputs = tuple(values[source] for source in step.origin.inputs)
-            call = dataclasses.replace(step.origin.call, inputs=inputs)
-            values[step] = reference.fold(call)[step.origin.output]
+            values[step] = reference.fold(step.origin.call.on(inputs))[step.origin.output]
     return np.asarray(values[steps[-1]])
 
 
-def _largest_in(value: Any) -> int:
+def _largest_in(value: Any, may_be_fill: bool) -> int:
     if isinstance(value, Sizes):
         numbers = [top.constant if isinstance(top, Length) else top for top in value.tops.flat]
-        value = np.array(numbers, float) / value.bottom
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
+        value = np.array(numbers) // value.bottom
+    if not isinstance(value, np.ndarray):
         return 0
-    magnitudes = np.abs(value[np.abs(value.astype(float)) < _NOT_A_WINDOW].astype(float))
-    # A stored mask can hold any pattern.
-    return int(max(magnitudes.max(initial=0), *value.shape, 0))
+    widest = max(value.shape, default=0)  # a stored mask can hold any pattern
+    if value.dtype.kind not in "iu" and (may_be_fill or value.size > 1):
+        return widest
+    magnitudes = np.abs(value.astype(float))
+    return max(widest, int(magnitudes.max(initial=0, where=magnitudes < _NOT_A_WINDOW)))
+
+
+def _divisor(op: str, index: int, value: Any) -> int:
+    """By how much a node divides, if this input of it is a number."""
+    if not isinstance(value, np.ndarray) or value.size != 1 or (op, index) not in _DIVISORS:
+        return 1
+    number = abs(float(value.item()))
+    number = number if op == "Div" else 1 / (number or 1)
+    return math.ceil(number) if 1 < number < _NOT_A_WINDOW else 1
 
 
 def _largest_number(steps: Sequence[Slot]) -> int:
@@ -98,70 +108,44 @@ def _largest_number(steps: Sequence[Slot]) -> int:
     largest = 0
     scales: dict[Slot, int] = {}
     for step in steps:
-        sources = _sources(step)
+        sources, op = _sources(step), step.origin.call.op if step.origin else ""
         scale = scales[step] = max((scales[source] for source in sources), default=1)
-        op = step.origin.call.op if step.origin and sources else ""
         for index, source in enumerate(sources):
-            is_fill = (
-                op == "Where"
-                and index
-                and np.ndim(source.value) == 0
-                and source.value is not None
-                and _is_float(source.value)
-            )
-            number = 0 if is_fill or _is_float_table(source.value) else _largest_in(source.value)
-            if _is_float_table(source.value):
-                number = max(source.value.shape)
             # Divisions compound: after `position // 16`, a difference of 4 is one of 64 frames.
-            largest = max(largest, scale * (number + 1) if scale > 1 else number)
-            if op == "Div" and index:
-                scales[step] = scale * max(number, 1)
-            elif op == "Mul" and _is_float(source.value) and source.value.size == 1:
-                factor = abs(source.value.item())
-                scales[step] = scale * (math.ceil(1 / factor) if 1e-7 < factor < 1 else 1)
-                largest = max(largest, scales[step])
+            scales[step] *= _divisor(op, index, source.value)
+            number = _largest_in(source.value, op == "Where")
+            largest = max(largest, scales[step], scale * (number + (scale > 1)))
     return largest
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
-
-
-def _is_float_table(value: Any) -> bool:
-    return _is_float(value) and value.size > 1
+def _lengths_in(value: Any) -> list[Length]:
+    sizes = (
+        value.tops.flat
+        if isinstance(value, Sizes)
+        else value.shape
+        if isinstance(value, Array)
+        else ()
+    )
+    return [size for size in sizes if isinstance(size, Length) and size.rate > 0]
 
 
 def _measure(steps: Sequence[Slot]) -> tuple[tuple[Size, ...], np.dtype[Any]]:
     """Each axis is fixed, or as long as something that the value was made from."""
-    lengths: dict[Length, None] = {}
-    for step in reversed(steps):
-        if not isinstance(step.value, Positional):
-            known = (
-                step.value.tops.flat
-                if isinstance(step.value, Sizes)
-                else getattr(step.value, "shape", ())
-            )
-            lengths.update(
-                (size, None) for size in known if isinstance(size, Length) and size.rate > 0
-            )
+    lengths = dict.fromkeys(size for step in reversed(steps) for size in _lengths_in(step.value))
     if not lengths:
         raise length_as_value()
     slowest = min(lengths, key=lambda size: size.rate)
-    totals = np.array(
-        [
-            length.longest_total(slowest, slowest.constant * (slowest.constant > 0) + n) + 1
-            for n in _PROBED_FRAMES
-        ]
-    )
-    probes = [_evaluate(steps, int(total)) for total in totals]
-    shape = []
+    least = max(length.value_at(slowest, 1), 0)
+    totals = np.array([length.longest_total(slowest, least + n) for n in _PROBED_FRAMES])
+    probes = [_evaluate(steps, total) for total in totals.tolist()]
+    fitting: dict[tuple[int, ...], Size] = {}
+    for size in lengths:
+        fitting.setdefault(tuple(length.values(size, totals).tolist()), size)
+    shape: list[Size] = []
     for found in zip(*(probe.shape for probe in probes), strict=True):
-        matches = (
-            size for size in (found[0], *lengths) if tuple(length.values(size, totals)) == found
-        )
-        if (size := next(matches, None)) is None:
+        if len(set(found)) > 1 and found not in fitting:
             raise length_as_value()
-        shape.append(size)
+        shape.append(fitting.get(found, found[0]))
     return tuple(shape), probes[0].dtype
 
 

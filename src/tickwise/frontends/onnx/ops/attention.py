@@ -21,7 +21,6 @@ from tickwise.frontends.onnx.values import NanWeights, Positional, shape_of
 from tickwise.ir import FLOAT, Length
 from tickwise.ops.array import Array
 from tickwise.ops.attention import Scores, attention, on_scores
-from tickwise.ops.broadcast import two_time_axes
 
 
 def _operand(value: Any) -> Any:
@@ -45,6 +44,8 @@ def on_weights(call: Call) -> Any:
                 return weights
         case ("Mul" | "Div" | "Where", _):
             return on_scores(call.op.lower(), *operands)
+        case ("Max", [_, _]) | ("Clip", [_, _]):
+            return on_scores("maximum", *operands)
         case ("Softmax", [Scores() as scores]):
             return on_scores("softmax", scores, call.axis(scores.rank))
         case ("Reshape", [Scores() as scores, _]):
@@ -54,7 +55,7 @@ def on_weights(call: Call) -> Any:
         case ("Dropout", [Scores() as scores, *_]):
             check_not_training(call)
             return scores
-    raise two_time_axes()
+    return on_scores(call.op, *operands)  # which knows no such name, and says why not
 
 
 def _by_head(call: Call, index: int, key: str) -> Array:

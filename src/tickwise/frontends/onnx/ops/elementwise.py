@@ -22,25 +22,20 @@ def _operands(call: Call) -> list[Array]:
     return arrays
 
 
-def _sum(*terms: Array) -> Array:
-    return functools.reduce(p.add, terms)
-
-
 _PLAIN: dict[str, Callable[..., Any]] = {
     **ONNX,
     **{op: ATEN[op.lower()] for op in "Expm1 HardSwish IsNaN Log1p Mish Reciprocal".split()},
     **{op: ATEN[op.lower()] for op in ("Relu", "Sign", "Softplus")},
     "Div": lambda x, y: p.div(x, y, None if x.dtype.kind == "f" else "trunc"),
     "Max": lambda *terms: functools.reduce(p.maximum, terms),
-    "Mean": lambda *terms: _sum(*terms) * (1 / len(terms)),
+    "Mean": lambda *terms: functools.reduce(p.add, terms) * (1 / len(terms)),
     "Min": lambda *terms: functools.reduce(p.minimum, terms),
     "PRelu": a.leaky_relu,
     "Softsign": lambda x: x / (1 + p.absolute(x)),
-    "Sum": _sum,
+    "Sum": lambda *terms: functools.reduce(p.add, terms),
     "Where": p.where,
 }
-for _op, _function in _PLAIN.items():
-    lowers(_op)(lambda call, function=_function: function(*_operands(call)))
+lowers(*_PLAIN)(lambda call: _PLAIN[call.op](*_operands(call)))
 
 _WITH_ATTRIBUTES: dict[str, Callable[[Array, Call], Any]] = {
     "Cast": lambda x, call: p.cast(x, computed_dtype(dtype_of(call["to"]))),
@@ -52,8 +47,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[[Array, Call], Any]] = {
     "Selu": lambda x, call: a.elu(x, call["alpha"], call["gamma"]),
     "ThresholdedRelu": lambda x, call: p.where(x > call["alpha"], x, 0),
 }
-for _op, _formula in _WITH_ATTRIBUTES.items():
-    lowers(_op)(lambda call, formula=_formula: formula(call.array(), call))
+lowers(*_WITH_ATTRIBUTES)(lambda call: _WITH_ATTRIBUTES[call.op](call.array(), call))
 
 
 @lowers("Clip")

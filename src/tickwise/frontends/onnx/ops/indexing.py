@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import Refusal, unsupported
+from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.frontends.onnx.call import (
     Call,
     check,
@@ -41,7 +41,12 @@ def _taken(x: Array, axis: int, index: Array) -> Array:
     if isinstance(size, Length):
         if index.tensor.value is not None and any(index.axes):
             raise frozen(int(index.tensor.value.max()) + 1, "it indexes time with constants")
-        return take_frames(x, axis, index) if any(index.axes) else shapes.select(x, axis, 0)
+        if not any(index.axes):
+            raise not_streamable(
+                "keeps a single frame of the whole sequence",
+                "return every frame and keep the one you need yourself",
+            )
+        return take_frames(x, axis, index)
     if index.tensor.value is None:
         return take(x, axis, index, from_end=True)
     entries = _wrapped(known_value(index, "an index"), size)
