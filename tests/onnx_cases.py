@@ -254,6 +254,26 @@ CASES = {
         bias = Where(seen, none, low) masked = Add(scores, bias)""",
         none=0.0,
     ),
+    "attention with a bias of keys": attention(
+        f"""{BAND} f = Cast<to = 1>(at) biased = Sub(scores, f)
+        masked = Where(seen, biased, low)"""
+    ),
+    "attention with relative positions": attention(
+        f"""{BAND} top = Sub(n, one) bottom = Neg(n) ages = Range(top, bottom, down)
+        f = Cast<to = 1>(ages) angles = Mul(f, rates) table = Sin(angles) by_age = MatMul(x, table)
+        wide = Pad(by_age, left) rows = Unsqueeze(n, first)
+        turned = Concat<axis = 0>(second, last, rows)
+        a2 = Reshape(wide, turned) b2 = Slice(a2, second, end, second) like = Shape(by_age)
+        c2 = Reshape(b2, like) skewed = Slice(c2, first, rows, last) both = Add(scores, skewed)
+        masked = Where(seen, both, low)""",
+        down=-1,
+        rates=(4, 1),
+        left=[0, 0, 1, 0, 0, 0],
+        end=[END],
+    ),
+    "mask of padding": case(
+        f"{TIME} at = Range(zero, n, one) real = Less(at, n) y = Where(real, x, fill)", fill=9.0
+    ),
     "attention op": case(
         """k = Slice(x, first, half, last)
         y = Attention<is_causal = 1, q_num_heads = 2, kv_num_heads = 1>(x, k, k)""",

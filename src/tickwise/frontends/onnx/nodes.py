@@ -10,11 +10,11 @@ import onnx
 
 from tickwise.errors import Blocker, CaptureError, Refusal
 from tickwise.frontends.assembly import Unknown, stand_in, unexpected
-from tickwise.frontends.onnx import arithmetic, ops, places, reference
+from tickwise.frontends.onnx import arithmetic, ops, places, positional, reference
 from tickwise.frontends.onnx.call import LOWERINGS, Call, check_size
 from tickwise.frontends.onnx.file import Invalid
 from tickwise.frontends.onnx.part import EXPORT_FIX
-from tickwise.frontends.onnx.slots import Origin, Slot, all_blockers, by_length, positional
+from tickwise.frontends.onnx.slots import Origin, Slot, all_blockers
 from tickwise.frontends.onnx.values import (
     Parts,
     Positional,
@@ -26,6 +26,7 @@ from tickwise.frontends.onnx.values import (
 from tickwise.ir import Node, Tensor, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array
+from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.scans import FinalState
 from tickwise.ops.shapes import FirstFrames
@@ -44,13 +45,15 @@ def lower(call: Call, inputs: Sequence[Slot | None], place: onnx.NodeProto) -> l
     pending = next((slot.pending for slot in given if slot.pending), None)
     can_defer = reads_values and reference.can_fold(call.op) and not is_constant(call)
     can_defer &= not (reads_data or blockers)
-    if pending and can_defer:
+    if pending and can_defer and positional.can_follow(call, inputs):
         return _positional(call, inputs, pending)
+    if pending and not blockers and positional.meets_table(call, inputs):
+        return _positional(call, inputs, places.blocker(place, two_time_axes()))
     if pending and not ops.takes_pending(call) and not call.has(Unknown):
         inputs = [slot and settled(slot, bool(blockers)) for slot in inputs]
         return lower(call.on([slot and slot.value for slot in inputs]), inputs, place)
 
-    call = dataclasses.replace(call, by_length=lambda index: by_length(inputs[index]))
+    call = dataclasses.replace(call, by_length=lambda index: positional.by_length(inputs[index]))
     results = _results(call, bool(blockers))
     if can_defer and isinstance(results[0], Refusal):
         return _positional(call, inputs, places.blocker(place, results[0]))
@@ -132,7 +135,10 @@ def refused(node: onnx.NodeProto, inputs: Sequence[Slot | None], *own: Blocker) 
 
 def _positional(call: Call, inputs: Sequence[Slot | None], pending: Blocker) -> list[Slot]:
     origins = [Origin(call, tuple(inputs), index) for index in range(len(call.node.output))]
-    return [Slot(positional(origin), pending=pending, origin=origin) for origin in origins]
+    values = [positional.positional(origin) for origin in origins]
+    if (mask := positional.padding_mask(call, values[0])) is not None:
+        return [Slot(mask, origin=origins[0])]
+    return [Slot(y, pending=pending, origin=at) for y, at in zip(values, origins, strict=True)]
 
 
 def settled(slot: Slot, after_blocker: bool = False) -> Slot:

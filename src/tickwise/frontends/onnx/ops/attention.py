@@ -21,22 +21,29 @@ from tickwise.frontends.onnx.values import NanWeights, Positional, shape_of
 from tickwise.ir import FLOAT, Length
 from tickwise.ops.array import Array
 from tickwise.ops.attention import Scores, attention, on_scores
+from tickwise.ops.masks import PairMask
+
+_TAKE_MASKS = ("Add", "Attention", "Sub", "Where")
 
 
-def _operand(value: Any) -> Any:
+def _operand(call: Call, index: int) -> Any:
+    """A mask that is the same for every query only shows by its use what it is."""
+    value = call[index]
+    if isinstance(value, Array) and value.time_axis == value.rank - 1 and call.op in _TAKE_MASKS:
+        return call.by_length(index) or value
     return value.mask if isinstance(value, Positional) else value
 
 
 def on_weights(call: Call) -> Any:
     """Lower a node that reads scores which relate every frame to every other."""
-    operands = [_operand(value) for value in call.inputs]
+    operands = [_operand(call, index) for index in range(len(call.inputs))]
     match call.op, operands:
         case ("MatMul" | "Einsum", _):
             return LOWERINGS[call.op](call)
         case ("Add", _):
             return on_scores("add", *operands, 1)
-        case ("Sub", [Scores() as scores, _]) if isinstance(call[1], Positional):
-            return on_scores("add", scores, call[1].mask.mapped(np.negative), 1)
+        case ("Sub", [Scores() as scores, PairMask() as mask]):
+            return on_scores("add", scores, mask.mapped(np.negative), 1)
         case ("IsNaN", [Scores(normalised=True) as weights]):
             return NanWeights(weights)
         case ("Where", [NanWeights(weights), np.ndarray() as zero, kept]) if kept is weights:
@@ -83,9 +90,8 @@ def attend(call: Call) -> Array:
             same_size(*sizes, "its queries, keys and values")
     heads, shared = (x.static_size(1, "splits heads") for x in (query, key))
     check(heads % shared == 0, f"has {heads} heads of queries for {shared} of keys")
-    mask = (
-        _operand(call[3]) if call[3] is None or isinstance(call[3], Positional) else call.array(3)
-    )
+    mask = _operand(call, 3)
+    mask = mask if isinstance(mask, PairMask | None) else call.array(3)
     if isinstance(mask, Array):
         check_broadcast(mask.shape, (*query.shape[:3], key.shape[2]))
         if call["is_causal"] and not isinstance(key.shape[2], Length):

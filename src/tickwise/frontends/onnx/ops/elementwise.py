@@ -22,17 +22,21 @@ def _operands(call: Call) -> list[Array]:
     return arrays
 
 
+def _chained(combine: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda *terms: functools.reduce(combine, terms)
+
+
 _PLAIN: dict[str, Callable[..., Any]] = {
     **ONNX,
     **{op: ATEN[op.lower()] for op in "Expm1 HardSwish IsNaN Log1p Mish Reciprocal".split()},
     **{op: ATEN[op.lower()] for op in ("Relu", "Sign", "Softplus")},
     "Div": lambda x, y: p.div(x, y, None if x.dtype.kind == "f" else "trunc"),
-    "Max": lambda *terms: functools.reduce(p.maximum, terms),
-    "Mean": lambda *terms: functools.reduce(p.add, terms) * (1 / len(terms)),
-    "Min": lambda *terms: functools.reduce(p.minimum, terms),
+    "Max": _chained(p.maximum),
+    "Mean": lambda *terms: _chained(p.add)(*terms) * (1 / len(terms)),
+    "Min": _chained(p.minimum),
     "PRelu": a.leaky_relu,
     "Softsign": lambda x: x / (1 + p.absolute(x)),
-    "Sum": lambda *terms: functools.reduce(p.add, terms),
+    "Sum": _chained(p.add),
     "Where": p.where,
 }
 lowers(*_PLAIN)(lambda call: _PLAIN[call.op](*_operands(call)))

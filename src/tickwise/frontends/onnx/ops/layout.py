@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable, unsupported
+from tickwise.errors import CaptureError, Refusal, not_streamable, unsupported
 from tickwise.frontends.dispatch import held_back_lowering
 from tickwise.frontends.onnx import arithmetic
 from tickwise.frontends.onnx.call import (
@@ -21,6 +21,7 @@ from tickwise.frontends.onnx.call import (
     same_size,
     shown,
 )
+from tickwise.frontends.onnx.part import EXPORT_FIX
 from tickwise.frontends.onnx.values import Empty, Parts, computed_dtype, shape_of
 from tickwise.ir import FLOAT, INDEX, Length, Size
 from tickwise.ops import shapes
@@ -109,7 +110,8 @@ def reshaped(x: Array, shape: Sequence[Size]) -> Array:
     check_size(fixed)
     if len(growing) == 1 and growing[0].rate:
         left = x.tensor.frame_size * x.frames.rate / (growing[0].rate * math.prod(fixed))
-        check(left == 1 or (-1 in shape and left.denominator == 1), problem)
+        if left != 1 and (-1 not in shape or left.denominator > 1):
+            raise Refusal(CaptureError, f"{problem} for every length T", EXPORT_FIX)
     elif len(growing) == 1:  # a padding's worth of frames
         check(-1 not in shape, problem)
     y = x.reshape(shape)
