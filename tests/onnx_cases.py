@@ -76,6 +76,7 @@ CASES = {
         half=0.5,
         low=-1.0,
     ),
+    "not a number": case("r = Sqrt(x) " + summed("Sign", "Relu", "Abs", "Max(r, x)", source="r")),
     "reductions": case(
         summed(
             *(f"Reduce{how}(x, second)" for how in "Sum Mean Max Min L1 L2 Prod".split()),

@@ -69,6 +69,7 @@ FROZEN = {
 UNSUPPORTED = {
     "`LRN`, which tickwise does not have": case("[here] y = LRN<size = 3>(x)"),
     "`local.Fancy`": case("[here] y = local.Fancy(x)"),
+    "its own `clip`": recurrent("RNN", ', activations = ["Relu"], clip = 1.0'),
     "`Misspelt`": case("[here] y = Misspelt(x)"),
     "float16": case("[here] h = Cast<to = 10>(x) y = Cast<to = 1>(h)"),
     "quantised": case("[here] q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", s=0.1),

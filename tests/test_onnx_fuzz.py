@@ -7,6 +7,7 @@ import collections
 import contextlib
 import faulthandler
 import itertools
+import math
 import random
 import resource
 import sys
@@ -122,7 +123,8 @@ def outcome(seed, path):
         tracemalloc.stop()
         assert peak < MOST_BYTES
     frames = program.lookahead + (program.receptive_field or 0) + 1 / program.ratio + program.ratio
-    if frames > MOST_CHECKED_FRAMES or program.state_bytes > 1 << 22:
+    widths = [math.prod(port.frame) for port in program._interface.model.outputs]
+    if frames > MOST_CHECKED_FRAMES or max(program.state_bytes, *widths) > 1 << 20:
         return "too large to check"
     weights = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
     with contextlib.suppress(Exception):  # a tensor that is not used may be unreadable

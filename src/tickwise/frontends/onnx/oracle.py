@@ -68,7 +68,9 @@ def offline(
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         model = _cut_model(walk).SerializeToString()
-        session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            model, settings, ["CPUExecutionProvider"], enable_fallback=False
+        )
     except Exception as cause:  # its errors share no base class
         raise BadInput(
             f"ONNX Runtime cannot load {walk.file.path} to check with: {cause}"

@@ -68,7 +68,7 @@ def result_types(call: Call) -> list[tuple[list[Size], np.dtype[Any]] | None]:
             },
             opset_imports=[onnx.helper.make_opsetid("", call.opset)],
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as cause:
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as cause:
         raise Invalid(f"breaks a rule of ONNX: {str(cause).splitlines()[0]}") from cause
     by_name = {name: size for size, name in lengths.items()}
 

@@ -26,16 +26,29 @@ def _chained(combine: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *terms: functools.reduce(combine, terms)
 
 
+def _divide(x: Array, y: Array) -> Array:
+    return p.div(x, y, None if x.dtype.kind == "f" else "trunc")
+
+
+def _sign(x: Array) -> Array:
+    return p.where(p.ne(x, x), x, ATEN["sign"](x))  # PyTorch's is 0 for NaN
+
+
+def _softsign(x: Array) -> Array:
+    return p.div(x, 1 + p.absolute(x))
+
+
 _PLAIN: dict[str, Callable[..., Any]] = {
     **ONNX,
     **{op: ATEN[op.lower()] for op in "Expm1 HardSwish IsNaN Log1p Mish Reciprocal".split()},
-    **{op: ATEN[op.lower()] for op in ("Relu", "Sign", "Softplus")},
-    "Div": lambda x, y: p.div(x, y, None if x.dtype.kind == "f" else "trunc"),
+    **{op: ATEN[op.lower()] for op in ("Relu", "Softplus")},
+    "Div": _divide,
     "Max": _chained(p.maximum),
     "Mean": lambda *terms: _chained(p.add)(*terms) * (1 / len(terms)),
     "Min": _chained(p.minimum),
     "PRelu": a.leaky_relu,
-    "Softsign": lambda x: x / (1 + p.absolute(x)),
+    "Sign": _sign,
+    "Softsign": _softsign,
     "Sum": _chained(p.add),
     "Where": p.where,
 }

@@ -20,11 +20,10 @@ _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid",
 def _kind(call: Call, directions: int) -> str:
     usual = _ACTIVATIONS[call.op]
     given = [name.lower() for name in call["activations"] or usual * 2][: len(usual) * directions]
-    if call.op == "RNN" and given == ["relu"] * directions:
-        return "rnn_relu"
+    is_rectified = call.op == "RNN" and given == ["relu"] * directions
     peepholes = call.constant("P", "a weight")
     unusual = {
-        "`activations`": given != usual * directions,
+        "`activations`": given != usual * directions and not is_rectified,
         "`clip`": call["clip"] is not None,
         "`input_forget`": call["input_forget"],
         "peepholes": peepholes is not None and peepholes.any(),
@@ -34,7 +33,7 @@ def _kind(call: Call, directions: int) -> str:
             raise unsupported(f"has its own {option}", "use the standard cell")
     if call.op == "GRU":
         return "gru" if call["linear_before_reset"] else "gru_reset_first"
-    return "lstm" if call.op == "LSTM" else "rnn_tanh"
+    return "lstm" if call.op == "LSTM" else "rnn_relu" if is_rectified else "rnn_tanh"
 
 
 def _parameters(call: Call, directions: int, features: int) -> tuple[list[np.ndarray], int]:
