@@ -1,4 +1,7 @@
-"""The exported step obeys the law in ONNX Runtime. For a long run: `python FILE FIRST STOP`."""
+"""The exported step obeys the law in ONNX Runtime.
+
+For a long run: `PYTHONPATH=benchmarks python tests/test_export_onnx.py FIRST STOP`.
+"""
 
 import json
 import math
