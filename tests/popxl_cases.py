@@ -393,3 +393,54 @@ case(
     (2, 3, 5, 6),
     ints(1, 0),
 )
+
+# Below a pixel, partly outside, far larger than the image, and outside.
+ODD_REGIONS = np.float32(
+    [[1, 1, 1.2, 1.2], [-2.3, 1, 5, 6.2], [-40, -31, 52, 38], [20, 20, 29, 29]]
+)
+
+
+def adaptive_roi_align(x, images):
+    def weights(start, stop, size, bins):
+        width = max(stop - start, 1) / bins
+        count = math.ceil(width)
+        at = start + (np.arange(bins * count) + 0.5) * width / count
+        samples = [np.interp(at, range(size), pixel) for pixel in np.eye(size)]
+        samples = np.float32(samples) * ((at >= -1) & (at <= size))
+        return torch.tensor(samples.reshape(size, bins, count).mean(2))
+
+    return torch.stack(
+        [
+            weights(top, bottom, 5, 2).T @ x[image] @ weights(left, right, 6, 3)
+            for image, (left, top, right, bottom) in zip(images, ODD_REGIONS, strict=True)
+        ]
+    )
+
+
+case(
+    "adaptive roi_align",
+    lambda x, i: ops.roi_align(x, popxl.constant(ODD_REGIONS), i, (2, 3), 1.0, 0),
+    adaptive_roi_align,
+    (2, 3, 5, 6),
+    ints(1, 0, 1, 0),
+)
+
+
+def spread(x, fill):
+    y = torch.full((*x.shape[:2], 2 * x.shape[2] - 1, x.shape[3]), fill)
+    y[:, :, ::2] = x
+    return y
+
+
+case(
+    "spread max_pool",
+    lambda x: ops.max_pool(x, (3, 2), out_pads=(1, 0, 0, 2), in_dilations=(2, 1)),
+    lambda x: F.pad(F.max_pool2d(spread(x, -math.inf), (3, 2), 1), (0, 2, 1, 0)),
+    (2, 3, 4, 3),
+)
+case(
+    "spread average_pool",
+    lambda x: ops.average_pool(x, (3, 2), in_dilations=(2, 1)),
+    lambda x: torch.div(*(F.avg_pool2d(spread(y, 0.0), (3, 2), 1) for y in (x, 0 * x + 1))),
+    (2, 3, 4, 3),
+)

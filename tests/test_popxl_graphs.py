@@ -1,5 +1,6 @@
 """PopXL's tensors, graphs, control flow and gradient graphs, and what each refuses."""
 
+import functools
 import re
 import runpy
 from pathlib import Path
@@ -156,6 +157,45 @@ def test_a_tensor_passed_twice_gets_the_sum_of_its_gradients():
     assert evaluate(build, "torch") == [27, 27]
 
 
+@pytest.mark.parametrize("count", [0, 1, 5])
+def test_gradients_go_through_nested_repeats(count, backend):
+    def cell(tanh, h, same, idle, step, w, xs):
+        y = tanh(h @ w + xs[step]) * same + idle
+        return y, y, idle, step + 1
+
+    def inner(h, w, xs):
+        inputs = h, h, popxl.constant(np.full(3, 0.5)), popxl.constant(0), w, xs
+        return ops.repeat(graph_of(functools.partial(cell, ops.tanh), *inputs), count, inputs)[1]
+
+    def outer(*inputs):
+        return ops.sum(*ops.repeat(graph_of(inner, *inputs), 2, inputs))
+
+    def build():
+        inputs = [popxl.variable(x) for x in data]
+        return gradients(graph_of(outer, *inputs), *inputs)
+
+    data = normal(3), normal(3, 3), normal(5, 3)
+    h, w, xs = leaves = [torch.tensor(x, requires_grad=True) for x in data]
+    for _ in range(2):
+        state = h, h, 0.5, 0
+        for _ in range(count):
+            state = cell(torch.tanh, *state, w, xs)
+        h = state[1]
+    expected = torch.autograd.grad(h.sum(), leaves, materialize_grads=True)
+    for ours, theirs in zip(evaluate(build, backend), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_refused_op_leaves_none_of_its_steps():
+    def build():
+        m, step = popxl.variable([1.0, 2.0]), popxl.variable(0)
+        with pytest.raises(popart_exception, match="scalar"):
+            ops.var_updates.adam_updater(m, m, time_step=step, beta1=0.9, beta2=0.9, epsilon=m)
+        return step
+
+    assert evaluate(build, "torch") == 0
+
+
 def test_a_gradient_graph_has_gradients_too():
     x = normal(3, 3)
 
@@ -218,7 +258,7 @@ def by_reference(x: popxl.TensorByRef):
 
 
 def repeated(x):
-    return ops.repeat(graph_of(ops.exp, x), 2, x)
+    return ops.repeat(graph_of(ops.print_tensor, x), 2, x)
 
 
 REFUSALS = {

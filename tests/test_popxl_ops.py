@@ -214,6 +214,32 @@ def test_interpolation_matches_onnx_runtime():
         )
 
 
+def test_wide_numbers_keep_all_their_bits(backend):
+    def build():
+        wide = functools.partial(popxl.variable, downcast=False)
+        return [
+            wide([3, 7, -5, 2, -1, 1, 0]) ** wide([39, 22, 27, -1, -3, -2, 0]),
+            popxl.variable([3]) ** np.int64(21),
+            popxl.variable([3]) ** 70,
+            3 ** popxl.variable([5, 200], popxl.uint8),
+            ops.scaled_add(wide([1]), wide([1]), 2**53 + 1, 2),
+            ops.clip(wide([3, 2**64 - 1], popxl.uint64), 4, 2**63 + 9),
+            ops.histogram(popxl.variable([-128, 0, 1, 2], popxl.int8), [0.5, 1.5], True),
+            ops.equal(wide([2.0]) ** [0.1], wide([2.0]) ** 0.1),
+        ]
+
+    assert [y.tolist() for y in evaluate(build, backend)] == [
+        [3**39, 7**22, -(5**27), 0, -1, 1, 1],
+        (ints(3) ** 21).tolist(),
+        (ints(3) ** 70).tolist(),
+        [243, 3**200 % 256],
+        [2**53 + 3],
+        [4, 2**63 + 9],
+        [1, 1, 2],
+        [True],
+    ]
+
+
 def test_random_ops_have_their_distributions_on_both_back_ends():
     def build():
         seed = per_replica(popxl.create_seeds(7, replicas=2))

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 from popxl_cases import evaluate, normal, per_replica, store
 
 import tickwise.popxl as popxl
@@ -235,3 +236,19 @@ def test_a_memory_map_is_the_host_copy(tmp_path):
             assert session.run()[y][0] == (1 if mode == "r+" else 2)
         assert session.get_tensor_data(w) is mapped
         assert np.fromfile(path, np.float32).tolist() == [1, 2, 3, 4]
+
+
+def test_lists_are_data_and_a_refused_read_fills_nothing():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        a = popxl.variable([torch.ones((), requires_grad=True)] * 2, name="a")
+        b = popxl.variable([0.0, 0.0], name="b")
+        a += b
+    with popxl.Session(ir, backend="torch") as session:
+        session.write_variable_data(b, [1, 2.5])
+        session.run()
+    assert session.get_tensor_data(a).tolist() == [2, 3.5]
+    targets = {"a": np.zeros(2, np.float32), "b": np.broadcast_to(np.float32(0), 2)}
+    with pytest.raises(TypeError, match="writable"):
+        session.readWeights(targets)
+    assert not targets["a"].any()

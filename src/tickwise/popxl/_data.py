@@ -11,23 +11,28 @@ from tickwise.popxl import dtypes
 DOWNCASTS = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 
-def as_array(data: Any) -> np.ndarray:
-    """May share memory with `data`."""
+def as_array(data: Any, dtype: dtypes.dtype | None = None) -> np.ndarray:
+    """May share memory with `data`. The caller casts it to `dtype`."""
     if hasattr(data, "requires_grad"):
         widened = data.float() if str(data.dtype) == "torch.bfloat16" else data
         data = widened.numpy(force=True)
+    elif isinstance(data, list | tuple) and data and hasattr(data[0], "requires_grad"):
+        data = [*map(as_array, data)]
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"expected numbers, a NumPy array or a torch tensor, got {data!r:.80}")
+    if isinstance(data, list | tuple) and dtype is dtypes.uint64 and array.dtype.kind == "f":
+        return np.array(data, np.uint64)  # NumPy takes a mix of small and huge ints as floats
     return array
 
 
 def copied(data: Any, dtype: dtypes.dtype | None, downcast: bool) -> np.ndarray:
-    array = as_array(data)
+    dtype = None if dtype is None else dtypes.dtype.as_dtype(dtype)
+    array = as_array(data, dtype)
     check_shape(array.shape)
     name = array.dtype.name
     if dtype is not None:
-        name = dtypes.dtype.as_dtype(dtype).name
+        name = dtype.name
     elif downcast:
         name = DOWNCASTS.get(name, name)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -29,7 +29,10 @@ _Result = TypeVar("_Result")
 
 
 def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Refuse anything but a tensor of the open graph for each parameter annotated `Tensor`."""
+    """Refuse anything but a tensor of the open graph for each parameter annotated `Tensor`.
+
+    A call that fails leaves none of its ops in the graph, since some would change a tensor.
+    """
     signature = inspect.signature(function)
     names = [name for name, own in signature.parameters.items() if own.annotation is Tensor]
 
@@ -37,7 +40,13 @@ def checked(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     def apply(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         given = signature.bind(*args, **kwargs).arguments
         check_operands(function.__name__, *(given[name] for name in names))
-        return function(*args, **kwargs)
+        recorded = get_current_graph()._ops
+        count = len(recorded)
+        try:
+            return function(*args, **kwargs)
+        except Exception:
+            del recorded[count:]
+            raise
 
     return apply
 

@@ -139,7 +139,7 @@ class Session:
         self._check_attached("run")
         _check_streams(inputs, self._inputs)
         for stream, view in self._inputs.items():
-            array = self._fitted(stream, as_array(inputs[stream]), view)
+            array = self._fitted(stream, as_array(inputs[stream], stream.dtype), view)
             view[...] = array.astype(np.float16) if stream.dtype is dtypes.float16 else array
         self._host_is_stale = True
         self._routine()
@@ -227,8 +227,9 @@ class Session:
         self._check_kind(t, (Variable,))
         if t.retrieval_mode == "all_replicas" and t.replica_grouping.group_size > 1:
             raise NotImplementedError(f"cannot write {t!r}, which is retrieved from all replicas")
-        is_number = type(data) in (bool, int, float, complex)
-        array = np.array(data, t.dtype._numpy) if is_number else as_array(data)
+        array = as_array(data)
+        if not hasattr(data, "dtype"):  # Python's numbers, alone or in lists
+            array = np.array(data, t.dtype._numpy)
         if array.dtype != t.dtype._numpy:
             raise TypeError(f"{t!r} needs data of its own dtype, got {array.dtype}")
         if array.shape != t.shape_on_host:
@@ -242,6 +243,8 @@ class Session:
             array[...] = self._weights[t].host
 
     def _checked_target(self, t: Variable, array: np.ndarray) -> np.ndarray:
+        if not isinstance(array, np.ndarray) or not array.flags.writeable:
+            raise TypeError(f"the target for {t!r} must be a writable NumPy array")
         if (array.shape, array.dtype) != (self._weights[t].host.shape, t.dtype._numpy):
             raise ValueError(f"{t!r} does not fit an array of {array.dtype} {array.shape}")
         return array

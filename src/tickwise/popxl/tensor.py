@@ -265,7 +265,7 @@ def _can_stay_mapped(
         return False
     if not data.flags.c_contiguous:
         raise ValueError(f"{start} it must already be in C-ordered form")
-    if dtype is not None and dtype is not dtypes.dtype.as_dtype(data):
+    if dtype is not None and dtypes.dtype.as_dtype(dtype) is not dtypes.dtype.as_dtype(data):
         raise ValueError(f"{start} the `dtype` parameter must be None or match {data.dtype}")
     if downcast and data.dtype.name in _data.DOWNCASTS:
         raise ValueError(

@@ -138,22 +138,32 @@ def maximum(*ts: Tensor) -> Tensor:
     return elementwise("maximum", lambda *xs: functools.reduce(p.maximum, xs), *ts)
 
 
-def _power(x: Array, exponent: Array | float) -> Array:
+def _integer_power(x: Array, exponent: Array) -> Array:
+    """By squaring, which is exact and wraps as `mul` does. Only 1 and -1 have an inverse."""
+    is_whole = p.logical_or(exponent >= 0, p.eq(p.absolute(p.cast(x, _DOUBLE)), 1))
+    y = p.cast(is_whole, x.dtype)
+    for _ in range(8 * exponent.dtype.itemsize):
+        y = p.where(p.eq(p.fmod(exponent, 2), 0), y, y * x)
+        x, exponent = x * x, p.div(exponent, 2, "floor")
+    return y
+
+
+def _power(x: Array, exponent: Array) -> Array:
     if x.dtype.kind == "f":
-        return activations.power(
-            x, p.cast(exponent, x.dtype) if isinstance(exponent, Array) else exponent
-        )
-    if isinstance(exponent, Array) or exponent not in range(1, 64):
+        return p.general_pow(x, p.cast(exponent, x.dtype))
+    if exponent.dtype.kind == "f":
         return p.general_pow(p.cast(x, _DOUBLE), p.cast(exponent, _DOUBLE))
-    return activations.power(x, int(exponent))
+    return _integer_power(x, exponent)
 
 
 @checked
 def pow(t: Tensor, e: Any) -> Tensor:
     """`e` is a tensor or a literal, of any real dtype."""
-    if isinstance(e, int | float):
-        return compute("pow", lambda x: _power(x, e), t, takes=REALS)
-    e = e if isinstance(e, Tensor) else constant(e)
+    number = e.item() if isinstance(e, np.generic) else e
+    if isinstance(number, int | float) and (t.dtype.is_floating_point or number in range(1, 64)):
+        exponent = int(number) if t.dtype.is_int else number
+        return compute("pow", lambda x: activations.power(x, exponent), t, takes=REALS)
+    e = e if isinstance(e, Tensor) else constant(e, downcast=False)
     check_kind("pow", e, REALS)
     broadcast_shape("pow", t.shape, e.shape)
     return compute("pow", _power, t, e, takes=REALS)
@@ -170,7 +180,8 @@ def where(condition: Tensor, lhs: Tensor, rhs: Tensor) -> Tensor:
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     if t.dtype.is_int:
         limits = np.iinfo(t.dtype._numpy.name)
-        low, high = (int(sorted((limits.min, bound, limits.max))[1]) for bound in (min, max))
+        bounds = [sorted((limits.min, bound, limits.max))[1] for bound in (min, max)]
+        low, high = (np.array(int(bound), limits.dtype) for bound in bounds)
         return compute("clip", lambda x: activations.clamp(x, low, high), t)
     return compute("clip", lambda x: activations.clamp(x, float(min), float(max)), t, takes=FLOATS)
 

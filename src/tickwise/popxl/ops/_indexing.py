@@ -160,6 +160,8 @@ def scatter_reduce(
 ) -> Tensor:
     """Combine `data` into `initial_values`. Without those, places that nothing reaches are 0."""
     check_choice("reduction", reduction, (*_REDUCTIONS,))
+    if initial_values is None and (axis_size is None or axis_size < 1):
+        raise ValueError("scatter_reduce needs `initial_values` or a positive `axis_size`")
     check_kind("scatter_reduce", indices, INTEGERS)
     how, axis = _REDUCTIONS[reduction], axis_of(data.rank, axis)
     lined_up = (*[1] * (axis * (indices.rank == 1)), *indices.shape)
@@ -175,9 +177,7 @@ def scatter_reduce(
         check_same_dtype("scatter_reduce", data, initial_values)
         _check_fits("scatter_reduce", initial_values, data.shape, axis)
         return compute("scatter_reduce", combined, data, indices, initial_values, takes=REALS)
-    if axis_size is None:
-        raise ValueError("scatter_reduce needs `initial_values` or `axis_size`")
-    shape = (*data.shape[:axis], axis_size, *data.shape[axis + 1 :])
+    shape = (*data.shape[:axis], axis_size or 0, *data.shape[axis + 1 :])
 
     def from_nothing(values: Array, index: Array) -> Array:
         if how in ("sum", "set"):

@@ -175,14 +175,15 @@ def histogram(t: Tensor, levels: Sequence[float], absolute_of_input: bool) -> Te
     """Bin `i` counts the values from `levels[i - 1]` up to, but without, `levels[i]`."""
     if not len(levels) or any(low >= high for low, high in itertools.pairwise(levels)):
         raise ValueError(f"histogram: the levels must increase, got {levels}")
-    edges = np.array(levels, t.dtype._storage)
+    edges = np.array(levels, np.float64 if t.dtype.is_int else t.dtype._storage)
 
     def counted(x: Array) -> Array:
-        values = (p.absolute(x) if absolute_of_input else x).reshape([-1, 1])
+        values = p.cast(x, edges.dtype).reshape([-1, 1])
+        values = p.absolute(values) if absolute_of_input else values
         bins = _sum(values >= edges, [1]).reshape([-1])
         return put(filled([len(edges) + 1], 0, INDEX), 0, bins, filled(bins.shape, 1, INDEX), "sum")
 
-    return compute("histogram", counted, t, takes=FLOATS, gives=dtypes.uint32)
+    return compute("histogram", counted, t, takes=REALS, gives=dtypes.uint32)
 
 
 @checked

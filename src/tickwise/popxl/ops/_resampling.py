@@ -10,6 +10,7 @@ from tickwise.ir import INDEX
 from tickwise.ops import pointwise as p
 from tickwise.ops.activations import clamp
 from tickwise.ops.array import Array, lift
+from tickwise.ops.contraction import sum_of_products
 from tickwise.ops.gather import take
 from tickwise.ops.reductions import reduce
 from tickwise.ops.shapes import narrow, stack
@@ -104,6 +105,27 @@ def _samples(start: Array, stop: Array, size: int, bins: int, per_bin: int) -> t
     return positions.reshape(shape), weights.reshape(shape)
 
 
+def _adaptive_weights(start: Array, stop: Array, size: int, bins: int) -> Array:
+    """Along one axis, each pixel's weight `[region, bin, pixel]`, with about one sample each."""
+    width = p.at_least(stop - start, 1) / bins
+    count, edges = p.ceil(width), start + width * np.arange(bins, dtype=start.dtype)
+    count, spacing, edges = (y.unsqueeze(-1) for y in (count, width / count, edges))
+    # Several samples are over half a pixel apart, so only this many of a bin's lie in the image.
+    outside = p.at_least(p.floor((-1 - edges) / spacing - 0.5), 0)
+    number = p.minimum(outside, count) + np.arange(2 * size + 4, dtype=start.dtype)
+    at = edges + (number + 0.5) * spacing
+    counts = p.logical_and(number < count, p.logical_and(at >= -1, at <= size))
+    distance = p.absolute(clamp(at, 0, size - 1).unsqueeze(-1) - np.arange(size, dtype=at.dtype))
+    shares = p.cast(counts, at.dtype) / count
+    return reduce("sum", [p.at_least(1 - distance, 0), shares.unsqueeze(-1)], [2]).squeeze(2)
+
+
+def _weighted(x: Array, rows: Array, columns: Array) -> Array:
+    """Each region's image `[region, channel, y, x]`, under the weights of its bins."""
+    y = sum_of_products(x.unsqueeze(2), rows.unsqueeze(1).unsqueeze(-1), [3])
+    return sum_of_products(y, columns.unsqueeze(1).unsqueeze(1), [4]).squeeze(4)
+
+
 @checked
 def roi_align(
     t: Tensor,
@@ -113,18 +135,25 @@ def roi_align(
     spatial_scale: float,
     sampling_ratio: int,
 ) -> Tensor:
-    """The average of `sampling_ratio` squared samples in each bin of each `(x1, y1, x2, y2)`."""
+    """The average of `sampling_ratio` squared samples in each bin of each `(x1, y1, x2, y2)`.
+
+    With a ratio of 0 or less, a bin has as many samples as it spans pixels, rounded up.
+    """
     check_kind("roi_align", batch_index, INTEGERS)
     if t.rank != 4 or batch_index.rank != 1:
         raise popart_exception(f"roi_align needs images and a list, got {t!r} and {batch_index!r}")
     check_shape("roi_align", rois, (*batch_index.shape, 4))
-    if sampling_ratio < 1 or len(output_size) != 2 or min(output_size) < 1:
-        raise ValueError("roi_align needs a positive `sampling_ratio` and two output sizes")
+    if len(output_size) != 2 or min(output_size) < 1:
+        raise ValueError("roi_align needs two positive output sizes")
     images, channels, height, width = t.shape
 
     def aligned(x: Array, boxes: Array, image: Array) -> Array:
         boxes, image = p.cast(boxes, x.dtype) * spatial_scale, p.cast(image, INDEX)
         left, top, right, bottom = (narrow(boxes, 1, corner, 1) for corner in range(4))
+        if sampling_ratio < 1:
+            by_row = _adaptive_weights(top, bottom, height, output_size[0])
+            by_column = _adaptive_weights(left, right, width, output_size[1])
+            return _weighted(take(x, 0, image), by_row, by_column)
         down = _samples(top, bottom, height, output_size[0], sampling_ratio)
         across = _samples(left, right, width, output_size[1], sampling_ratio)
         # All become [region, row, tap, column, tap].

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from tickwise.ops.array import Array, static
 from tickwise.ops.contraction import sum_of_products
 from tickwise.ops.patches import patches
 from tickwise.ops.reductions import reduce
-from tickwise.ops.windows import filled
+from tickwise.ops.shapes import narrow
+from tickwise.ops.windows import filled, pad_axis
 from tickwise.passes.gradients import pull_back
-from tickwise.popxl._errors import check_choice, needs_ipu, popart_exception
+from tickwise.popxl._errors import check_choice, popart_exception
 from tickwise.popxl._recording import FLOATS, check_same_dtype, checked, compute, listed
 from tickwise.popxl.ops._indexing import along
 from tickwise.popxl.tensor import Tensor
@@ -162,23 +163,44 @@ def conv_transpose(
     return compute("conv_transpose", transposed, t, weight, takes=FLOATS)
 
 
-def _pool(what: str, t: Tensor, slides: Sequence[tuple[Window, int]], *ipu_only: _Sizes) -> Tensor:
-    for name, sizes, default in zip(("out_pads", "in_dilations"), ipu_only, (0, 1), strict=True):
-        if any(size != default for size in sizes or ()):
-            needs_ipu(f"the pooling option `{name}`")
-    windows, counts = zip(*slides, strict=True)
-    taps = range(t.rank, t.rank + len(slides))
+def _spread(x: Array, axis: int, gap: int, fill: float) -> Array:
+    """The elements `gap` apart."""
+    spaced = pad_axis(x.unsqueeze(axis + 1), axis + 1, 0, gap - 1, fill).merge(axis, axis + 1)
+    return narrow(spaced, axis, 0, (static(x.shape)[axis] - 1) * gap + 1)
+
+
+def _pool(
+    what: str,
+    t: Tensor,
+    axes: Sequence[_Axis],
+    out_pads: _Sizes,
+    in_dilations: _Sizes,
+    auto_pad: str,
+    ceil_mode: bool,
+) -> Tensor:
+    rank, fill = len(axes), -math.inf if what == "max_pool" else 0.0
+    gaps = _per_axis("in_dilations", in_dilations, rank, 1)
+    margins = _per_axis("out_pads", out_pads, 2 * rank, 0)
+    axes = [replace(a, size=(a.size - 1) * gap + 1) for a, gap in zip(axes, gaps, strict=True)]
+    windows, counts = zip(*(axis.sliding(auto_pad, fill, ceil_mode) for axis in axes), strict=True)
+    taps = range(t.rank, t.rank + rank)
+
+    def elements(i: int) -> np.ndarray:
+        """How many each window holds along one axis, or 1 in place of none."""
+        starts = windows[i].start + windows[i].stride * np.arange(counts[i])[:, None]
+        reads = starts + windows[i].dilation * np.arange(windows[i].size)
+        is_element = (reads >= 0) & (reads < axes[i].size) & (reads % gaps[i] == 0)
+        return np.asarray(is_element.sum(axis=1).clip(1))
 
     def pooled(x: Array) -> Array:
-        taken = patches(x, windows, counts, windows[0].fill)
-        if what == "max_pool":
-            return reduce("max", [taken], taps).squeeze(*taps)
-        y = reduce("sum", [taken], taps).squeeze(*taps)
-        for axis, (window, count) in enumerate(slides, 2):
-            starts = window.start + window.stride * np.arange(count)[:, None]
-            reads = starts + window.dilation * np.arange(window.size)
-            inside = ((reads >= 0) & (reads < t.shape[axis])).sum(axis=1)
-            y = p.div(y, along(inside.astype(x.dtype), axis, t.rank))
+        for axis, gap in enumerate(gaps, 2):
+            x = _spread(x, axis, gap, fill) if gap > 1 else x
+        taken = patches(x, windows, counts, fill)
+        y = reduce("max" if what == "max_pool" else "sum", [taken], taps).squeeze(*taps)
+        for i in range(rank):
+            if what == "average_pool":
+                y = p.div(y, along(elements(i).astype(x.dtype), 2 + i, t.rank))
+            y = pad_axis(y, 2 + i, margins[i], margins[rank + i], 0.0)
         return y
 
     return compute(what, pooled, t, takes=FLOATS)
@@ -196,10 +218,9 @@ def average_pool(
     auto_pad: str = "not_set",
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The padding does not count. The default stride is 1."""
+    """Neither the padding nor the gaps of `in_dilations` count. `out_pads` adds zeros."""
     axes = _axes(t, kernel_size, stride, padding, dilation, auto_pad)
-    slides = [axis.sliding(auto_pad, 0.0, ceil_mode) for axis in axes]
-    return _pool("average_pool", t, slides, out_pads, in_dilations)
+    return _pool("average_pool", t, axes, out_pads, in_dilations, auto_pad, ceil_mode)
 
 
 @checked
@@ -217,5 +238,4 @@ def max_pool(
 ) -> Tensor:
     check_choice("storage_order", storage_order, ("row", "column"))
     axes = _axes(t, kernel_size, stride, padding, dilation, auto_pad)
-    slides = [axis.sliding(auto_pad, -math.inf, ceil_mode) for axis in axes]
-    return _pool("max_pool", t, slides, out_pads, in_dilations)
+    return _pool("max_pool", t, axes, out_pads, in_dilations, auto_pad, ceil_mode)

@@ -41,7 +41,7 @@ def _formula(
     *factors: Factor | None,
     **options: Any,
 ) -> Tensor:
-    """`function(*tensors, *factors)`, in a dtype that holds them all. Numbers stay numbers."""
+    """`function(*tensors, *factors)`, in the first one's dtype; in float64 if ints won't do."""
     varying = [f for f in factors if isinstance(f, Tensor)]
     check_operands(what, *varying)
     if any(f.nelms != 1 for f in varying):
@@ -51,12 +51,13 @@ def _formula(
     is_whole = all(not f or f.is_integer() for f in numbers)
     if dtype.kind in "biu" and not (is_whole and all(t.dtype.is_int for t in (*tensors, *varying))):
         dtype = _DOUBLE
-    plain = [int(f) if f is not None and dtype.kind in "iu" else f for f in numbers]
+    if dtype.kind in "iu":  # from the factors themselves, as a float holds only 53 bits
+        numbers = [None if f is None or isinstance(f, Tensor) else int(f) for f in factors]
 
     def applied(*operands: Array) -> Array:
         given = (p.cast(x, dtype) for x in operands)
         arrays = [next(given) for _ in tensors]
-        pairs = zip(factors, plain, strict=True)
+        pairs = zip(factors, numbers, strict=True)
         scalars = [next(given).reshape([]) if isinstance(f, Tensor) else n for f, n in pairs]
         return function(*arrays, *scalars)  # type: ignore[no-any-return]
 

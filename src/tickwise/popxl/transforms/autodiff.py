@@ -19,6 +19,7 @@ from tickwise.popxl._recording import compute, stand_in
 from tickwise.popxl._tables import transfer_counts
 from tickwise.popxl.ops.call import CallSiteInfo, add_result, add_site
 from tickwise.popxl.tensor import Constant, Tensor, constant, graph_input, graph_output
+from tickwise.popxl.transforms._repeat_gradient import repeat_gradients
 
 
 class ExpectedConnectionType(enum.Enum):
@@ -72,6 +73,14 @@ class GradGraphInfo:
     def _inputs_of(self, kind: ExpectedConnectionType) -> dict[Tensor, Tensor]:
         pairs = zip(self.graph.inputs, self.expected_inputs, strict=True)
         return {t: own.fwd_tensor for t, own in pairs if own.connection_type is kind}
+
+    def _seeds(self, gradients: Iterable[tuple[Tensor | None, Tensor]]) -> list[Tensor]:
+        """The first inputs, from forward outputs, which may recur, each with a gradient."""
+        totals: dict[Tensor | None, Tensor] = {}
+        for t, gradient in gradients:
+            totals[t] = totals[t] + gradient if t in totals else gradient
+        provided = self._inputs_of(ExpectedConnectionType.FwdGrad).values()
+        return [totals.pop(t) if t in totals else _zeros_like(t) for t in provided]
 
     def inputs_dict(self, fwd_call_info: CallSiteInfo) -> dict[Tensor, Tensor]:
         """For `ops.call`: the forward tensors that the gradient graph needs, from this call."""
@@ -204,7 +213,7 @@ class _Backward:
 
     def through(self, op: Op) -> None:
         if isinstance(op, Call):
-            self.through_call(op)
+            (self.through_call if op.count is None else self.through_repeat)(op)
             return
         assert isinstance(op, Compute | Transfer)
         (y,) = op.outputs
@@ -239,31 +248,42 @@ class _Backward:
             f"{op.type}_grad", gradient, seed, *inputs, gives=x.dtype, meta_shape=x.meta_shape
         )
 
-    def through_call(self, op: Call) -> None:
-        if op.count is not None:
+    def through_repeat(self, op: Call) -> None:
+        (callee,) = op.callees
+        if transfer_counts(callee):
             raise popart_exception(
-                f"cannot differentiate the repeat in {self.forward!r}; use calls in a loop"
+                f"cannot differentiate the repeat of {callee!r}: its passes would run again, "
+                "with their transfers and prints; move those out, or use calls in a loop"
             )
+        seeds = {at: self.gradient(y) for at, y in enumerate(op.outputs) if y in self.active}
+        provided = {t: None for at in seeds if (t := op.results[at][0]) is not None}
+        pairs = enumerate(zip(callee.inputs, op.inputs, strict=True))
+        required = [t for at, (t, x) in pairs if at in seeds or x in self.active]
+        info = self.of_callee(callee, [*provided], required)
+        for at, gradient in repeat_gradients(
+            op, info, [*map(self.value, op.inputs)], seeds
+        ).items():
+            self.add(op.inputs[at], gradient)
+
+    def through_call(self, op: Call) -> None:
         infos, inputs = [], [self.value(op.inputs[0])] if len(op.callees) == 2 else []
         sources: list[Sequence[Tensor | None]] = []
         targets: list[Tensor] = []
         rows = list(zip(op.results, op.outputs, strict=True))
         for branch, callee in enumerate(op.callees):
-            seeds: dict[Tensor, Tensor] = {}
-            for row, y in rows:
-                if (t := row[branch]) is not None and y in self.gradients:
-                    seeds[t] = seeds[t] + self.gradients[y] if t in seeds else self.gradients[y]
+            seeds = [
+                (t, self.gradients[y])
+                for row, y in rows
+                if (t := row[branch]) is not None and y in self.gradients
+            ]
             arguments = dict(zip(callee.inputs, op.arguments(branch), strict=True))
             required = [t for t, x in arguments.items() if x in self.active]
-            infos.append(info := self.of_callee(callee, [*seeds], required))
-            for own in info.expected_inputs:
-                t = own.fwd_tensor
-                if own.connection_type is ExpectedConnectionType.FwdGrad:
-                    inputs.append(seeds.pop(t) if t in seeds else _zeros_like(t))
-                else:
-                    inputs.append(
-                        self.value(arguments[t] if t in arguments else self.result(op, branch, t))
-                    )
+            infos.append(info := self.of_callee(callee, [*dict(seeds)], required))
+            inputs += info._seeds(seeds)
+            inputs += [
+                self.value(arguments[t] if t in arguments else self.result(op, branch, t))
+                for t in info._inputs_of(ExpectedConnectionType.Fwd).values()
+            ]
             for t, y in dict(zip(info.outputs, info.graph.outputs, strict=False)).items():
                 sources.append([y if other == branch else None for other in range(len(op.callees))])
                 targets.append(arguments[t])
