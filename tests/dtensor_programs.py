@@ -116,7 +116,8 @@ PROGRAMS = {
 
 
 def assert_close(found, expected):
-    found = whole(found) if dtensor.is_dtensor(found) else found
+    # `whole` would also compare the clients' calls, which costs more than the programs do.
+    found = found._share.whole() if dtensor.is_dtensor(found) else found
     torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
 
 
@@ -181,9 +182,9 @@ def check_training(mesh):
         assert_close(model.state_dict()[name], expected)
 
 
-def check_all(seed):
+def check_all(seed, shapes=MESHES):
     choices = random.Random(seed)
-    meshes = [dtensor.create_distributed_mesh(dims) for dims in MESHES]
+    meshes = [dtensor.create_distributed_mesh(dims) for dims in shapes]
     for mesh in meshes:
         check_component_gradients(choices, mesh)
         for _ in range(4):

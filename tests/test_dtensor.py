@@ -1,6 +1,7 @@
 """`tickwise.dtensor` in one process."""
 
 import copy
+import operator
 import pickle
 import random
 import subprocess
@@ -81,6 +82,27 @@ def test_relayout_returns_the_gradient_in_the_layout_of_its_input():
     dtensor.relayout(x, Layout(["x", UNSHARDED], dtensor.create_mesh({"x": 1}))).sum().backward()
     assert specs(x.grad) == ["x", "y"]
     assert x.grad.tolist() == [[1] * 4] * 2
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "matmul", "lt", "iadd"])
+def test_numpy_operands_keep_the_layout_and_the_gradient(name):
+    op, array = getattr(operator, name), np.float32([[1, 2], [3, 4]])[::-1]
+    x, plain = DVariable([[2.0, 5.0], [1.0, 3.0]], layout=ROWS), torch.tensor(array.copy())
+    pairs = [(op(x + 0, array), op(x + 0, plain))]
+    if name != "iadd":
+        pairs += [(op(array, x), op(plain, x))]
+    for found, expected in pairs:
+        dtensor.check_layout(found, dtensor.fetch_layout(expected))
+        assert (found.tolist(), found.requires_grad) == (expected.tolist(), name != "lt")
+
+
+def test_a_state_dict_of_plain_tensors_and_variables_is_restored(tmp_path):
+    saved, restored = (torch.nn.Linear(2, 4) for _ in range(2))
+    saved.weight = DVariable(saved.weight, layout=ROWS)
+    dtensor.name_based_save(MESH, tmp_path, saved.state_dict())
+    restored.load_state_dict(dtensor.name_based_restore(MESH, tmp_path, restored.state_dict()))
+    for name, value in saved.state_dict().items():
+        assert restored.state_dict()[name].tolist() == value.tolist()
 
 
 def test_operands_that_do_not_broadcast_are_refused():

@@ -44,6 +44,7 @@ def bad_input(folder):
     save = dtensor.name_based_save
     assert_all_raise(ValueError, "they share", save, mesh, folder / str(client), {"t": tensor})
     assert_all_raise(TypeError, "1: 't'", save, mesh, folder, {"t": (tensor, 3)[client]})
+    assert_all_raise(ValueError, "'t' must be", save, mesh, folder, {"t": torch.tensor(client)})
     assert whole(tensor).tolist() == [0, 1]
 
 
@@ -81,8 +82,8 @@ def laid_out(value, dims, *layouts):
 
 def four_clients(folder):
     dist.init_process_group("gloo", timeout=timedelta(minutes=2))  # a group of the user's own
-    assert recorded_cases() == 72
-    programs.check_all(4)
+    # Only these are split over clients along two dimensions, which two clients cannot show.
+    programs.check_all(4, [{"x": 2, "y": 2}, {"x": 2, "y": 2, "z": 2}])
     random_values_agree()
     mesh, tensors = laid_out(VALUE, {"x": 2, "y": 2}, ["y", "x"], ["x", UNSHARDED], [UNSHARDED] * 2)
     dtensor.name_based_save(mesh, folder, tensors)

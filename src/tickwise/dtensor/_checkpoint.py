@@ -26,8 +26,9 @@ from torch import Tensor
 from tickwise.dtensor._arguments import instance
 from tickwise.dtensor._clients import SYSTEM, same
 from tickwise.dtensor._grid import Grid, as_bytes, from_bytes, grid_of
+from tickwise.dtensor._layout import Layout
 from tickwise.dtensor._mesh import Mesh
-from tickwise.dtensor._relayout import digest, require_eager
+from tickwise.dtensor._relayout import as_tensor, digest, require_eager
 from tickwise.dtensor._tensor import DTensor, Share
 from tickwise.dtensor._variable import DVariable
 from tickwise.errors import BadInput
@@ -43,7 +44,10 @@ _OWN_FILE = re.compile(r"tickwise-([0-9a-f]{16})-\d+\.safetensors")
 def name_based_save(
     mesh: Mesh, checkpoint_prefix: Folder, name_tensor_dict: Mapping[str, Tensor]
 ) -> None:
-    """Save dtensors in the folder `checkpoint_prefix`, which all clients must share."""
+    """Save tensors in the folder `checkpoint_prefix`, which all clients must share.
+
+    A plain tensor counts as replicated, so it must be the same on all clients.
+    """
     require_eager("name_based_save")
     save(grid_of(instance("mesh", mesh, Mesh)), checkpoint_prefix, name_tensor_dict)
 
@@ -51,7 +55,7 @@ def name_based_save(
 def name_based_restore(
     mesh: Mesh, checkpoint_prefix: Folder, name_tensor_dict: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The saved values of these names, in the given dtensors' layouts. Variables are assigned."""
+    """The saved values of these names, in the given tensors' layouts. Variables are assigned."""
     require_eager("name_based_restore")
     restored = restore(grid_of(instance("mesh", mesh, Mesh)), checkpoint_prefix, name_tensor_dict)
     for name, tensor in name_tensor_dict.items():
@@ -65,20 +69,27 @@ def _shares(grid: Grid, call: str, tensors: Mapping[str, Tensor]) -> dict[str, S
 
     def describe() -> dict[str, str]:
         if not isinstance(tensors, Mapping):
-            raise TypeError(f"expected a dict of dtensors, got {type(tensors).__name__}")
+            raise TypeError(f"expected a dict of tensors, got {type(tensors).__name__}")
+        described = {}
         for name, tensor in tensors.items():
-            if not (isinstance(name, str) and isinstance(tensor, DTensor)):
-                raise TypeError(f"{name!r}: expected a str as the key, and a dtensor as the value")
-            if tensor._share.layout.mesh != grid.mesh:
+            if not (isinstance(name, str) and isinstance(tensor, Tensor)):
+                raise TypeError(f"{name!r}: expected a str as the key, and a tensor as the value")
+            if isinstance(tensor, DTensor):
+                shares[name], described[name] = tensor._share, repr(tensor)
+            else:
+                layout = Layout.replicated(grid.mesh, tensor.ndim)
+                shares[name] = Share.of(as_tensor(tensor).detach(), layout)
+                values = f" with the checksum {digest(tensor)}" if call == "save" else ""
+                described[name] = f"{tensor.dtype} of shape {list(tensor.shape)}{values}"
+            if shares[name].layout.mesh != grid.mesh:
                 raise BadInput(f"{name!r} is not on {grid.mesh!r}; `relayout` it first")
-        shares.update({name: tensors[name]._share for name in sorted(tensors)})  # type: ignore[attr-defined]
-        return {name: repr(tensor) for name, tensor in tensors.items()}
+        return described
 
     grid.require_peers()
     described = grid.together(call, describe)
     for name in sorted(set().union(*described)):
         same(repr(name), [each.get(name) for each in described])
-    return shares
+    return dict(sorted(shares.items()))
 
 
 def _blocks_file(folder: Path, token: str, client: int) -> Path:

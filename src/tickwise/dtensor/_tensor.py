@@ -207,3 +207,20 @@ class DTensor(Tensor):
         """Shows no values, so that one client can print without the others."""
         shape, layout = list(self.shape), self._share.layout
         return f"{type(self).__name__}(shape={shape}, dtype={self.dtype}, layout={layout})"
+
+
+def _taking_arrays(name: str) -> Callable[[DTensor, Any], Any]:
+    """torch leaves an array operand to NumPy, which would drop the layout and the gradient."""
+
+    def apply(self: DTensor, other: Any) -> Any:
+        if isinstance(other, np.ndarray):
+            other = torch.as_tensor(other.copy(), device=self.device)
+        return getattr(Tensor, name)(self, other)
+
+    return apply
+
+
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lt le gt ge eq ne"
+for _name in (f"__{side}{op}__" for op in _OPERATORS.split() for side in ("", "r", "i")):
+    if hasattr(Tensor, _name):
+        setattr(DTensor, _name, _taking_arrays(_name))

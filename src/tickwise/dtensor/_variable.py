@@ -82,6 +82,7 @@ class DVariable(DTensor):
 
 def _converted(value: Any, dtype: torch.dtype | None) -> Any:
     """Python's floats would otherwise be rounded to float32 on their way to float64."""
-    if dtype == torch.float64 and isinstance(value, float | list | tuple):
+    is_wide = dtype in (torch.float64, torch.complex128)
+    if is_wide and isinstance(value, float | complex | list | tuple):
         return torch.tensor(value, dtype=dtype)
     return value
