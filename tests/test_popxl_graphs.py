@@ -96,6 +96,28 @@ def test_views_write_through_and_copies_do_not(backend):
     assert view.tolist() == [0, 1, 2, 3, 14, 15]
 
 
+def test_parts_of_one_tensor_can_be_joined_and_changed():
+    def build():
+        x = popxl.variable([1, 2, 3, 4])
+        joined = ops.concat_([ops.slice_(x, 3, 1, -1), ops.slice_(x, 0, 1)])
+        joined += [10, 20, 30]
+        return x
+
+    assert evaluate(build, "torch").tolist() == [31, 2, 23, 14]
+
+
+def test_sites_streams_and_dtypes_describe_themselves():
+    with (ir := popxl.Ir(2)).main_graph:
+        used, _ = (popxl.h2d_stream((3,), popxl.uint8) for _ in range(2))
+        x = ops.host_load(used)
+        site = ops.call_with_info(graph := graph_of(ops.abs, x), x)
+        result = store(site.parent_output(0))
+    assert site.parent_to_graph(site.parent_input(0)) is graph.inputs_by_name["t"]
+    assert (ir.get_all_h2d_streams(), ir.get_all_d2h_streams()) == ({used}, {result})
+    assert (x.dtype.as_numpy(), x.dtype.as_torch()) == (np.uint8, torch.uint8)
+    assert (x.dtype.is_signed, ir.instance_replication_factor) == (False, 2)
+
+
 def test_each_replica_runs_only_its_own_branch(backend, capsys):
     def branch(x, title):
         return ops.print_tensor(x, title) * len(title)
