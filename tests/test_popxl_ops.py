@@ -224,6 +224,7 @@ def test_wide_numbers_keep_all_their_bits(backend):
             3 ** popxl.variable([5, 200], popxl.uint8),
             ops.scaled_add(wide([1]), wide([1]), 2**53 + 1, 2),
             ops.clip(wide([3, 2**64 - 1], popxl.uint64), 4, 2**63 + 9),
+            wide([1], popxl.uint64) + 2**63,
             ops.histogram(popxl.variable([-128, 0, 1, 2], popxl.int8), [0.5, 1.5], True),
             ops.equal(wide([2.0]) ** [0.1], wide([2.0]) ** 0.1),
         ]
@@ -235,6 +236,7 @@ def test_wide_numbers_keep_all_their_bits(backend):
         [243, 3**200 % 256],
         [2**53 + 3],
         [4, 2**63 + 9],
+        [2**63 + 1],
         [1, 1, 2],
         [True],
     ]

@@ -33,7 +33,9 @@ class Interpreter:
     def constant(self, x: Tensor) -> torch.Tensor:
         if x not in self.constants:
             with torch.inference_mode(False):
-                self.constants[x] = torch.from_numpy(np.array(x.value, order="C")).to(self.device)
+                data = np.array(x.value, order="C")
+                # A huge Python int becomes `ulonglong`, which torch knows only as `uint64`.
+                self.constants[x] = torch.from_numpy(data.view(data.dtype.name)).to(self.device)
         return self.constants[x]
 
     def garbage(self, x: Tensor, frames: int) -> torch.Tensor:
