@@ -315,6 +315,8 @@ def test_a_signal_during_a_job_with_progress_spares_the_output(saved, tmp_path, 
     Path("[bold]x").symlink_to("/dev/stdin")
     screen, terminal = pty.openpty()
     options = {"stderr": terminal, "bufsize": 0, "env": os.environ | {"TERM": "xterm"}}
+    # A job that a script starts in the background inherits an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with start("run doubling.tick [bold]x --raw s16le -o out.npy", **options) as process:
         os.close(terminal)
         process.stdin.write(bytes(2000))
