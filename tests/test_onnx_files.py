@@ -201,6 +201,12 @@ def test_a_file_that_is_no_model_is_bad_input(tmp_path):
         tw.compile(saved(case("a = Add(x, y) y = Relu(a)"), tmp_path), X)
 
 
+def test_a_program_with_several_outputs_is_saved_and_loaded(tmp_path):
+    run_on(tw.compile, CASES["two outputs"], tmp_path).save(tmp_path / "model.tick")
+    y, z = tw.load(tmp_path / "model.tick")(-X)
+    assert not y.any() and z.shape == (1, 2, 10)
+
+
 def test_nodes_may_come_in_any_order(tmp_path):
     assert_streams_like_runtime(case("y = Relu(a) a = Neg(x)"), tmp_path, backend="torch")
 

@@ -21,8 +21,8 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx_cases import CASES
-from onnx_files import example_for
+from onnx_cases import CASES, TIME, case
+from onnx_files import example_for, run_on
 
 import tickwise as tw
 from tickwise import checking
@@ -151,6 +151,12 @@ def outcome(seed, path):
 def test_mutated_files_give_a_clear_error_or_a_right_result(tmp_path):
     outcomes = collections.Counter(outcome(seed, tmp_path / "m.onnx") for seed in range(200))
     assert outcomes["right"] > 10 and outcomes["BadInput"] > 50
+
+
+def test_a_mask_with_a_huge_period_is_not_probed(tmp_path):
+    body = f"{TIME} at = Range(zero, n, far) real = Less(at, n) y = Where(real, x, x)"
+    with pytest.raises(tw.NotStreamable, match="length as a value"):
+        run_on(tw.compile, case(body, far=2**31), tmp_path)
 
 
 def main(seconds, first=0):

@@ -10,7 +10,7 @@ import numpy as np
 
 from tickwise.errors import Refusal
 from tickwise.frontends.onnx import reference
-from tickwise.frontends.onnx.call import Call, check_size
+from tickwise.frontends.onnx.call import Call, check, check_size
 from tickwise.frontends.onnx.file import Invalid, dtype_of
 from tickwise.frontends.onnx.slots import Origin, Slot
 from tickwise.frontends.onnx.values import Positional, Sizes
@@ -21,6 +21,7 @@ from tickwise.ops.relative import RelativeScores
 from tickwise.ops.windows import filled
 
 _NOT_A_WINDOW = 1 << 24  # larger numbers are fills and open ends of slices
+_MOST_PROBES = 4096
 _PROBED_FRAMES = (17, 30, 43)
 _MOVES = "Flatten Gather GatherElements Pad Reshape Slice Squeeze Transpose Unsqueeze".split()
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -193,7 +194,12 @@ def positional(origin: Origin) -> Positional:
     steps = _ancestry(origin)
     at = functools.lru_cache(4)(lambda total: np.atleast_2d(_evaluate(steps, total)))
     relative = next(filter(None, map(_relative, origin.inputs)), None)
-    arranged = functools.partial(_evaluate, steps)
+
+    def arranged(total: int, product: np.ndarray) -> np.ndarray:
+        scores, frames = _evaluate(steps, total, product), product.shape[-2]
+        check(set(scores.shape[-2:]) <= {1, frames}, "has scores of positions in a wrong shape")
+        return np.broadcast_to(scores, (*scores.shape[:-2], frames, frames))
+
     if any(map(_is_query, origin.inputs)):
         relative = RelativeScores(origin.call[0], origin.call[1].mask.at, arranged)
     elif relative is not None:
@@ -207,5 +213,8 @@ def padding_mask(call: Call, value: Positional) -> Array | None:
         timed = [n for n in value.shape if isinstance(n, Length)] if call.op in _COMPARISONS else []
     except (Refusal, Invalid):
         return None
-    truth = uniform_value(value.mask, timed[0]) if len(timed) == 1 else None
+    if len(timed) != 1:
+        return None
+    effort = timed[0].settled + timed[0].period + value.mask.largest_number // 16
+    truth = uniform_value(value.mask, timed[0]) if effort <= _MOST_PROBES else None
     return None if truth is None else filled(value.shape, truth, BOOL)

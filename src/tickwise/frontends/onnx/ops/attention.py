@@ -83,6 +83,7 @@ def attend(call: Call) -> Array:
             "has a cache, a cap, lengths or a window size",
             "export the model without its cache, and with a mask for the window",
         )
+    check(call["scale"] is None or call["scale"] > 0, f"has a scale of {call['scale']}")
     query = _by_head(call, 0, "q_num_heads")
     key, value = (_by_head(call, index, "kv_num_heads") for index in (1, 2))
     for a, b in ((query.shape[::3], key.shape[::3]), (key.shape[:3], value.shape[:3])):
