@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from law import Apply, assert_streams, pieces
+from law import Apply, assert_equal, assert_streams, offline, pieces
 from torch import nn
 
 import tickwise as tw
@@ -82,6 +82,20 @@ def test_a_causal_mask_in_chunks_waits_for_nothing():
 )
 def test_a_mask_that_repeats_late(mask):
     assert_streams(attention(mask), torch.randn(1, 2400, 8), time_dim=1)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda i, j: (j <= i) & ((i - j) * 0.001 < 1.3),
+        lambda i, j: (j <= i) & ((i - j).abs().sqrt() < 36),
+    ],
+)
+def test_a_window_that_is_no_number_in_the_code(mask):
+    model, x = attention(mask), torch.randn(1, 1400, 8)
+    program = tw.compile(model, x[:, :9], time_dim=1, max_length=1400)
+    assert_equal(program(x), offline(model, x))
+    assert program.receptive_field in (1296, 1300)
 
 
 def test_a_bias_of_keys_alone_and_scores_of_positions():

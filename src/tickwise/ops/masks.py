@@ -13,6 +13,7 @@ from tickwise.ops.builder import current
 from tickwise.ops.relative import RelativeScores
 
 _LEAST_PROBE_FRAMES = 1024  # how far to look even if no number in the mask's code is as large
+_SECOND_PROBE_FRAMES = 4096
 _MOST_PROBE_FRAMES = 10_000
 _MOST_BIAS_ELEMENTS = 1 << 28
 _HIDES = -1e4  # an additive mask this low leaves no weight in float32
@@ -155,7 +156,6 @@ def _longest_past(frames: Length) -> int:
             "attends to all past frames, so its state grows without bound",
             "pass `max_length` to `tw.compile`, or use a sliding window",
         )
-    builder.remembers_all = True
     builder.bound_total(builder.max_total, f"max_length bounds the state of {builder.source}")
     assert builder.limit is not None
     return max(length.value_at(frames, builder.limit.total) - 1, 0)
@@ -197,8 +197,12 @@ def _first_probe(masks: Sequence[PairMask], frames: Length) -> tuple[_Probe, int
 def read_pattern(masks: Sequence[PairMask], frames: Length) -> Pattern:
     """What all of `masks` together let each query see, checked at several lengths."""
     if masks and all(mask is CAUSAL for mask in masks):
+        current().remembers_all = True
         return Pattern(np.array([_longest_past(frames)]), np.array([0]))
-    probe, period = _first_probe(masks, frames)
+    return _read(masks, frames, *_first_probe(masks, frames))
+
+
+def _read(masks: Sequence[PairMask], frames: Length, probe: _Probe, period: int) -> Pattern:
     seen = probe.visible.reshape(-1, probe.size, probe.size).max(0)
     # The first queries show how far ahead each phase sees, and the last ones how far back.
     early = np.arange(period)
@@ -215,6 +219,10 @@ def read_pattern(masks: Sequence[PairMask], frames: Length) -> Pattern:
     if oldest.min() < gap:
         back = np.full(period, _longest_past(frames))
         is_plain = is_plain and not oldest.any()
+        if is_plain and probe.size < (further := min(int(back[0]) + 1, _SECOND_PROBE_FRAMES)):
+            # In case a window is wider than any number in its code suggests.
+            return _read(masks, frames, *_periodic(masks, frames, further))
+        current().remembers_all = True
         if not is_plain and back[0] >= probe.size:
             if probe.visible[..., 0, 0].size * int(back[0]) ** 2 > _MOST_BIAS_ELEMENTS:
                 raise unsupported(

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tickwise.errors import Refusal
+from tickwise.frontends import reach
 from tickwise.frontends.onnx import reference
 from tickwise.frontends.onnx.call import Call, check, check_size
 from tickwise.frontends.onnx.file import Invalid, dtype_of
@@ -20,7 +20,6 @@ from tickwise.ops.masks import PairMask, uniform_value
 from tickwise.ops.relative import RelativeScores
 from tickwise.ops.windows import filled
 
-_NOT_A_WINDOW = 1 << 24  # larger numbers are fills and open ends of slices
 _MOST_PROBES = 4096
 _PROBED_FRAMES = (17, 30, 43)
 _MOVES = "Flatten Gather GatherElements Pad Reshape Slice Squeeze Transpose Unsqueeze".split()
@@ -87,41 +86,21 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
-def _largest_in(value: Any, may_be_fill: bool) -> int:
-    if isinstance(value, Sizes):
-        numbers = [top.constant if isinstance(top, Length) else top for top in value.tops.flat]
-        value = np.array(numbers) // value.bottom
-    if not isinstance(value, np.ndarray):
-        return 0
-    widest = max(value.shape, default=0)  # a stored mask can hold any pattern
-    if value.dtype.kind not in "iu" and (may_be_fill or value.size > 1):
-        return widest
-    magnitudes = np.abs(value.astype(float))
-    return max(widest, int(magnitudes.max(initial=0, where=magnitudes < _NOT_A_WINDOW)))
+def _constant(value: Any) -> Any:
+    if not isinstance(value, Sizes):
+        return value
+    numbers = [top.constant if isinstance(top, Length) else top for top in value.tops.flat]
+    return np.array(numbers) // value.bottom
 
 
-def _divisor(op: str, index: int, value: Any) -> int:
-    """By how much a node divides, if this input of it is a number."""
-    if not isinstance(value, np.ndarray) or value.size != 1 or (op, index) not in _DIVISORS:
-        return 1
-    number = abs(float(value.item()))
-    number = number if op == "Div" else 1 / (number or 1)
-    return math.ceil(number) if 1 < number < _NOT_A_WINDOW else 1
-
-
-def _largest_number(steps: Sequence[Slot]) -> int:
-    """A hint at the widest window that the steps could describe."""
-    largest = 0
-    scales: dict[Slot, int] = {}
-    for step in steps:
-        sources, op = _sources(step), step.origin.call.op if step.origin else ""
-        scale = scales[step] = max((scales[source] for source in sources), default=1)
-        for index, source in enumerate(sources):
-            # Divisions compound: after `position // 16`, a difference of 4 is one of 64 frames.
-            scales[step] *= _divisor(op, index, source.value)
-            number = _largest_in(source.value, op == "Where")
-            largest = max(largest, scales[step], scale * (number + (scale > 1)))
-    return largest
+def _as_step(slot: Slot) -> reach.Step:
+    sources, op = _sources(slot), slot.origin.call.op if slot.origin else ""
+    divisor = 1.0
+    for index, x in enumerate(source.value for source in sources):
+        if isinstance(x, np.ndarray) and x.size == 1 and (op, index) in _DIVISORS:
+            divisor = x.item() if op == "Div" else reach.divisor_of(x.item())
+    constants = [_constant(source.value) for source in sources if _is_known(source)]
+    return reach.Step(slot, sources, constants, op == "Where", divisor)
 
 
 def _lengths_in(value: Any) -> list[Length]:
@@ -204,7 +183,8 @@ def positional(origin: Origin) -> Positional:
         relative = RelativeScores(origin.call[0], origin.call[1].mask.at, arranged)
     elif relative is not None:
         relative = dataclasses.replace(relative, arranged=arranged)
-    return Positional(PairMask(at, _largest_number(steps), relative), lambda: _measure(steps))
+    mask = PairMask(at, reach.furthest_reach(map(_as_step, steps)), relative)
+    return Positional(mask, lambda: _measure(steps))
 
 
 def padding_mask(call: Call, value: Positional) -> Array | None:

@@ -1,7 +1,6 @@
 """Runs the part of a trace that depends on the length but not on the data."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,11 +8,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from tickwise.frontends import reach
 from tickwise.frontends.torch.aten import fill_kind, op_name
 from tickwise.ir import Size, length
 from tickwise.ops.masks import PairMask
 
-_NOT_A_WINDOW = 1 << 24  # larger numbers are fills and open ends of slices
 _REARRANGING = """alias clone constant_pad_nd contiguous div gather masked_fill pad permute reshape
     slice squeeze transpose unsqueeze view view_as _unsafe_view""".split()
 
@@ -79,39 +78,29 @@ class Recipe:
         return np.asarray(results[self.node].cpu().numpy())
 
     def largest_number(self) -> int:
-        numbers = [0]
+        return reach.furthest_reach(map(self.as_step, self.steps))
 
-        def note(value: Any) -> None:
-            if isinstance(value, torch.Tensor) and value.numel() > 1:
-                numbers.append(max(value.shape))  # a stored mask can hold any pattern
-                is_index = not value.is_floating_point() and value.dtype != torch.bool
-                value = value.abs().max() if is_index else 0
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                value = value.item()
-            if isinstance(value, int | float) and abs(value) < _NOT_A_WINDOW:
-                numbers.append(int(abs(value)))
-            elif isinstance(value, length.Length):
-                note(value.constant)
-
-        scales: dict[Node, int] = {}
-        for step in self.steps:
-            name, sources = op_name(step.target), data_inputs(step)
-            for source in sources:
-                note(self.known.get(source))
-            if name not in ("masked_fill", "where", "full"):
-                torch.fx.node.map_aggregate((step.args, step.kwargs), note)
-            # Divisions compound: after `position // 16`, a difference of 4 is one of 64 frames.
-            own = scales[step] = max((scales.get(source, 1) for source in sources), default=1)
-            operand = step.args[1] if len(step.args) > 1 else None
-            operand = self.known.get(operand, operand) if isinstance(operand, Node) else operand
-            if own > 1 and isinstance(operand, int):
-                note(own * (abs(operand) + 1))
-            if name in ("floor_divide", "div") and isinstance(operand, int | float):
-                scales[step] = own * max(1, int(abs(operand)) if math.isfinite(operand) else 1)
-        return max(numbers)
+    def as_step(self, node: Node) -> reach.Step:
+        name, given = op_name(node.target), list[Any]()
+        args: Any = torch.fx.node.map_arg((node.args, node.kwargs), self.known.get)
+        torch.fx.node.map_aggregate(args, given.append)
+        constants = [array for value in given if (array := _as_array(value)) is not None]
+        divisor = 1.0
+        if name in ("floor_divide", "div", "mul") and constants and constants[-1].size == 1:
+            number = abs(constants[-1].item())
+            divisor = reach.divisor_of(number) if name == "mul" else number
+        may_fill = name in ("masked_fill", "where") or fill_kind(name) is not None
+        return reach.Step(node, data_inputs(node), constants, may_fill, divisor)
 
     def mask(self) -> PairMask:
         return PairMask(functools.lru_cache(4)(self.run), self.largest_number())
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    number = value.constant if isinstance(value, length.Length) else value
+    return np.array(number) if isinstance(number, int | float) else None
 
 
 def only_rearranges(node: Node, moving: Collection[Node]) -> bool:
