@@ -214,7 +214,8 @@ _PART_BY_PART = {
     (1, 2): "where",
 }
 _TAKE_COMPLEX = """angle conj _conj conj_physical _conj_physical real imag resolve_conj resolve_neg
-    view_as_real fft_fft fft_ifft fft_irfft stft istft""".split()
+    view_as_real fft_fft fft_ifft fft_irfft fft_fft2 fft_ifft2 fft_irfft2 fft_fftn fft_ifftn
+    fft_irfftn stft istft""".split()
 _DATA_POSITIONS = {name: at for at, names in _PART_BY_PART.items() for name in names.split()}
 
 

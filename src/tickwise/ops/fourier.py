@@ -4,7 +4,7 @@ A long one takes two small products with a twiddle between them (the four-step F
 the same tuned kernels as any layer and its tables stay in the cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tickwise.ops.complex import Complex, as_complex, product
 from tickwise.ops.linear import contract
 from tickwise.ops.reductions import reduce
 from tickwise.ops.shapes import select, stack
-from tickwise.ops.table import aten
+from tickwise.ops.table import ATEN, aten
 from tickwise.ops.windows import shifted
 
 _LONGEST_DIRECT = 64
@@ -118,7 +118,23 @@ def _each(z: Array | Complex, function: Callable[[Array], Array]) -> Any:
     return z.map(function) if isinstance(z, Complex) else function(z)
 
 
+def _over_axes(last: str, others: str) -> Callable[..., Any]:
+    """One axis after another. The last axis is the one on which the signal is real."""
+
+    def lower(z: Any, sizes: Sequence[Size] | None, dims: Sequence[int] | None, norm: Any) -> Any:
+        dims = dims or range(-len(sizes or z.shape), 0)
+        points = [None if n == -1 else n for n in sizes or [-1] * len(dims)]
+        steps = list(zip([others] * (len(dims) - 1) + [last], points, dims, strict=True))
+        for name, n, dim in steps[:: -1 if last == "rfft" else 1]:
+            z = ATEN[f"fft_{name}"](z, n, dim, norm)
+        return z
+
+    return lower
+
+
 aten("fft_fft")(_entry(fft, "forward"))
 aten("fft_ifft")(_entry(lambda z, n, scale: fft(z, n, scale, sign=1), "backward"))
 aten("fft_rfft")(_entry(lambda x, n, scale: fft(x, n, scale, n // 2 + 1), "forward"))
 aten("fft_irfft")(_entry(irfft, "backward", halved=True))
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    aten(f"fft_{_name}2", f"fft_{_name}n")(_over_axes(_name, _name.replace("r", "")))

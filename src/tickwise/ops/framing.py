@@ -1,16 +1,18 @@
-"""Reading frames by computed indices, which is how exporters spell `unfold` and resampling."""
+"""Frames at computed indices: how people and exporters spell `unfold`, resampling and overlap-add."""
 
 import numpy as np
 
-from tickwise.errors import Refusal, not_streamable
+from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.ir import Size, Tensor, Window, length
 from tickwise.ops import primitives
-from tickwise.ops.array import Array, lift
+from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.builder import current
 from tickwise.ops.gather import take
 from tickwise.ops.masks import PairMask
 from tickwise.ops.pointwise import CAST
 from tickwise.ops.resample import copy_frames, shift_of
+from tickwise.ops.spectral import overlap_add
+from tickwise.ops.table import aten
 from tickwise.ops.windows import shifted, windows
 
 _LEAST_PROBE_FRAMES = 1 << 16
@@ -43,6 +45,10 @@ def _as_line(index: Tensor) -> tuple[int, np.ndarray]:
             return step, offsets.reshape(index.frame)
         case (primitives.TRANSPOSE, [(step, offsets)]):
             return step, offsets[None].transpose(node.attrs["order"])[0, ...]
+        case (primitives.WINDOW, [(step, offsets)]) if node.attrs["window"].fill is None:
+            window = node.attrs["window"]
+            taps = step * (window.start + window.dilation * np.arange(window.size))
+            return step * window.stride, np.add.outer(taps, offsets).reshape(index.frame)
         case (op, [(step, offsets)]) if op in (primitives.EXPAND, primitives.REPEAT, CAST):
             return step, np.broadcast_to(offsets, index.frame)
     raise _irregular()
@@ -67,6 +73,21 @@ def take_frames(x: Array, axis: int, index: Array) -> Array:
     sources = [y.axes[axis], *y.axes[x.rank :]]
     replaced = [sum((sources[physical] for physical in group), ()) for group in index.axes]
     return Array(y.tensor, (*y.axes[:axis], *replaced, *y.axes[axis + 1 : x.rank]))
+
+
+@aten("index_add")
+def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: float) -> Array:
+    """Only as an overlap-add: runs of neighbouring frames that start at an even pace."""
+    x, index, source = lift(x), lift(index), lift(source)
+    axis = x.axis(dim)
+    step, offsets = _as_line(index.tensor) if index.time_axis == 0 else (0, np.zeros(()))
+    in_order = index.axes == (tuple(range(offsets.ndim + 1)),)
+    first, run = int(offsets.min()), offsets.size
+    if step <= 0 or not in_order or (offsets.ravel() != first + np.arange(run)).any():
+        raise unsupported("adds at indices that are no overlap-add on time", "use `F.fold`")
+    added = overlap_add(source.move(axis, -1).split(-1, index.frames, run), step).move(-1, axis)
+    added = shifted(added, axis, -first, x.shape[axis], 0.0)
+    return x + (added if alpha == 1 else added * alpha)
 
 
 def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:

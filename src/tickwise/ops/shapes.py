@@ -14,7 +14,7 @@ from tickwise.ops.broadcast import common_dtype, two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.gather import arange, positions, take
 from tickwise.ops.join import join_static
-from tickwise.ops.pointwise import at_most, cast, where
+from tickwise.ops.pointwise import at_most, cast, eq, logical_and, remainder, where
 from tickwise.ops.table import aten
 from tickwise.ops.windows import filled, fixed_offset, pad_axis, repeated_value, shifted
 
@@ -286,6 +286,24 @@ def stack(operands: Sequence[Operand], dim: int) -> Array:
     return cat([lift(x).unsqueeze(dim) for x in operands], dim)
 
 
+def _assign_frames(x: Array, new: Array, axis: int, first: int, step: int) -> Array:
+    size, count, value = x.shape[axis], new.shape[axis], repeated_value(new)
+    if value is not None and isinstance(count, int):
+        at = arange(0, size, 1)
+        inside = logical_and(at >= first, at < first + count * step)
+    elif length.rate(count) * step == length.rate(size):
+        inside = shifted(filled([count * step], True, BOOL), 0, -first, size, 0.0)
+    else:
+        raise unsupported("assigns to single frames", "build the result with `torch.cat`")
+    if step > 1:
+        inside = logical_and(inside, eq(remainder(arange(0, size, 1), step), first % step))
+    if value is None:
+        new = shifted(_stretch(new, axis, step, inner=True), axis, -first, size, 0.0)
+    else:  # which needs no wait for a whole step
+        new = lift(np.asarray(value, x.dtype))
+    return where(_along(inside, axis, x.rank), new, x)
+
+
 @aten("slice_scatter")
 def slice_scatter(
     x: Operand, new: Operand, dim: int, start: Size | None, end: Size | None, step: int
@@ -295,11 +313,7 @@ def slice_scatter(
     if length.same(new.shape[axis], size):
         return new
     if isinstance(size, Length):
-        first = fixed_offset(_clamped(start, size, 0), "assigns")
-        if step != 1 or length.rate(new.shape[axis]) != size.rate:
-            raise unsupported("assigns to single frames", "build the result with `torch.cat`")
-        inside = shifted(filled([new.shape[axis]], True, BOOL), 0, -first, size, 0.0)
-        return where(_along(inside, axis, x.rank), shifted(new, axis, -first, size, 0.0), x)
+        return _assign_frames(x, new, axis, fixed_offset(_clamped(start, size, 0), "assigns"), step)
     replaced = _static_range(size, start, end, step)
     order = np.arange(size)
     order[replaced] = size + np.arange(len(replaced))

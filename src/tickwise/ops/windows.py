@@ -11,6 +11,7 @@ from tickwise.ir import Fill, Length, Size, Tensor, Window, constant, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift, static, wrap
 from tickwise.ops.builder import current
+from tickwise.ops.cropping import cropped_early
 from tickwise.ops.gather import take
 from tickwise.ops.join import join_static
 from tickwise.ops.table import Role, aten, role_of
@@ -60,6 +61,13 @@ def _fold_into(x: Tensor, window: Window, count: Size) -> tuple[Tensor, Window]:
     return _fold_into(source, merged, count)
 
 
+def _read(x: Tensor, window: Window, count: Size) -> Tensor:
+    x, window = _fold_into(x, window, count)
+    is_crop = window.size == window.stride == 1 and window.start > 0 and window.fill is None
+    early = cropped_early(x, window.start, count, _read) if is_crop else None
+    return primitives.window(x, window, count) if early is None else early
+
+
 def windows(x: Array, axis: int, window: Window, count: Size) -> Array:
     """Replace an axis by `count` windows, and add their taps as a new last axis."""
     x = x.isolated(axis)
@@ -68,7 +76,7 @@ def windows(x: Array, axis: int, window: Window, count: Size) -> Array:
             raise not_streamable(
                 "keeps only a part of the sequence", "crop a fixed number of frames off each end"
             )
-        tensor = primitives.window(*_fold_into(x.tensor, window, count), count)
+        tensor = _read(x.tensor, window, count)
         if window.size == 1:
             return Array(tensor, (*x.axes, ()))
         return Array(tensor, (*x.renumbered([None, *x.others()]), (1,)))

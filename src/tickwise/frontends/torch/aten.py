@@ -25,7 +25,7 @@ _GLOBAL: dict[str, int | None] = {
     **dict.fromkeys(
         ["var_mean", "std_mean", "aminmax", "count_nonzero", "unique", "_unique2"], None
     ),
-    **dict.fromkeys(["fft_fft2", "fft_rfft2", "fft_fftn", "fft_rfftn", "trace", "dot"], None),
+    **dict.fromkeys(["trace", "dot"], None),
     **dict.fromkeys(["nonzero", "masked_select", "item", "_local_scalar_dense"], None),
 }
 _FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}

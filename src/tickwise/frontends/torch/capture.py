@@ -6,6 +6,7 @@ import contextlib
 import copy
 import io
 import logging
+import math
 import re
 import traceback
 import warnings
@@ -26,13 +27,19 @@ from tickwise.frontends.torch.pinning import PINNING_CALL, symbolic_builtins
 from tickwise.frontends.torch.scalars import following_scalars
 from tickwise.frontends.torch.substitutes import Substitutes, masks_taken_as_given
 from tickwise.frontends.torch.symbols import on_arrays
+from tickwise.frontends.torch.watching import LOOP, LoopOverTime, Watch
 from tickwise.ir import TIME, Size
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
 _LONGER_EXAMPLES = (4, 32)
+_SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
 LENGTH_FIX = (
     "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
     "avoid `if`, `range()` and fixed sizes on it"
+)
+_LOOP_FIX = (
+    "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask. "
+    "For a loop over long blocks, give an example that fits in one"
 )
 
 
@@ -52,6 +59,7 @@ class Capture:
     example: Example
     name: str
     callers: Mapping[Any, Sequence[traceback.FrameSummary]] = field(default_factory=dict)
+    calls: int = 0  # of torch functions, while tracing
 
     @cached_property
     def user_inputs(self) -> list[torch.fx.Node]:
@@ -227,7 +235,20 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
     )
 
 
-def _trace_once(model: torch.nn.Module, example: Example, files: set[str]) -> Capture:
+def _frozen(name: str, line: str, fix: str) -> CaptureError:
+    if LOOP.search(line):
+        fix = _LOOP_FIX
+    else:
+        fix = f"check `time_dim`. {fix}"
+    where = f" at {line}" * bool(line)
+    return CaptureError(
+        f"{name} only works for the example's length: the trace froze it{where}. Fix: {fix}."
+    )
+
+
+def _trace_once(
+    model: torch.nn.Module, example: Example, files: set[str], most_calls: float
+) -> Capture:
     shapes: Any = torch.export.ShapesCollection()
     inputs = tuple(x.clone() for x in example.tensors)
     for x, axis in zip(inputs, example.time_axes, strict=True):
@@ -236,28 +257,33 @@ def _trace_once(model: torch.nn.Module, example: Example, files: set[str]) -> Ca
     try:
         with rehearsal(model):
             with (
+                Watch(_is_users, most_calls) as watch,
                 Substitutes(),
                 masks_taken_as_given(model),
                 following_scalars(model) as callers,
                 symbolic_builtins(model, files),
             ):
                 program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
-            traced = Capture(program, model, example, type(model).__name__, callers)
-            functional = Capture(_functional(program), model, example, traced.name)
+            traced = Capture(program, model, example, type(model).__name__, watch.places | callers)
+            functional = Capture(_functional(program), model, example, traced.name, {}, watch.calls)
+    except LoopOverTime as loop:
+        if loop.place.filename not in files:  # it may have one round, given a symbolic `range`
+            return _trace_once(model, example, files | {loop.place.filename}, most_calls)
+        raise _frozen(type(model).__name__, _users_place([loop.place])[0], LENGTH_FIX) from None
     except Exception as cause:  # user code can raise anything
         raise _failure(model, cause) from cause
     vars(functional)["guards"] = traced.guards
     return functional
 
 
-def _trace(model: torch.nn.Module, example: Example) -> Capture:
+def _trace(model: torch.nn.Module, example: Example, most_calls: float = math.inf) -> Capture:
     """Tries again, for as long as a builtin in yet another file pins the length."""
     files: set[str] = set()
-    traced = _trace_once(model, example, files)
+    traced = _trace_once(model, example, files, most_calls)
     while more := {g.filename for g in traced.guards if PINNING_CALL.search(g.line)} - files:
         files |= more
         try:
-            traced = _trace_once(model, example, files)
+            traced = _trace_once(model, example, files, most_calls)
         except CaptureError:
             break
     return traced
@@ -271,7 +297,7 @@ def _from_module(model: torch.nn.Module, example: Example) -> Capture:
         if not first.excludes(total):
             break
         with contextlib.suppress(CaptureError):
-            longer = _trace(model, example.resized(total))
+            longer = _trace(model, example.resized(total), 2 * first.calls + _SPARE_CALLS)
             if not longer.excludes(2 * total):
                 return longer
     return first
@@ -287,11 +313,7 @@ def capture(model: torch.nn.Module | ExportedProgram, example: Example) -> Captu
         _check_matches(traced)
     if traced.frozen:
         lines = [g.line for g in traced.guards if g.line and g.condition.is_Equality]
-        where = f" at {lines[-1]}" if lines else ""
-        raise CaptureError(
-            f"{traced.name} only works for the example's length: the trace froze it{where}. "
-            f"Fix: check `time_dim`. {fix}."
-        )
+        raise _frozen(traced.name, lines[-1] if lines else "", fix)
     return traced
 
 

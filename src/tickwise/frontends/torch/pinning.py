@@ -3,13 +3,16 @@
 import contextlib
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-PINNING_CALL = re.compile(r"\b(int|float|len)\(")
+from tickwise.frontends.torch.watching import LoopOverTime, grows
+
+PINNING_CALL = re.compile(r"\b(int|float|len|range)\(")
 
 
 def _keeping_symbols(kind: type, convert: Callable[[Any], Any]) -> type:
@@ -31,10 +34,26 @@ def _len(x: Any) -> Any:
     return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
 
 
+class _RangeType(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, range)
+
+    def __call__(cls, *args: Any) -> range:
+        """A loop over long blocks, which only bounds memory, has one round for short inputs."""
+        match args:
+            case (int(start), torch.SymInt() as stop, int(step)) if start < stop <= start + step:
+                return range(start, start + 1, step)
+        rounds = args[1] - args[0] if len(args) > 1 else args[0]
+        if isinstance(rounds, torch.SymInt) and grows(abs(rounds.node.expr)):
+            raise LoopOverTime(traceback.extract_stack(limit=2)[0])
+        return range(*args)
+
+
 _STAND_INS = {
     "int": _keeping_symbols(int, torch.sym_int),
     "float": _keeping_symbols(float, torch.sym_float),
     "len": _len,
+    "range": _RangeType("range", (), {}),
 }
 
 

@@ -143,6 +143,12 @@ class _KnownScalars(TorchFunctionMode):
             if exact is None or exact.denominator > 1024:
                 return None
             return _Ratio(*exact.as_integer_ratio())
+        if isinstance(x, torch.SymFloat):
+            quotient = x.node.expr
+            if type(quotient).__name__ != "IntTrueDiv" or not quotient.args[1].is_Integer:
+                return None
+            bottom = int(quotient.args[1])
+            return _Ratio(math.floor(x * float(bottom) + 0.5), bottom) if bottom > 0 else None
         return _Ratio(x) if isinstance(x, int | torch.SymInt) else None
 
     def as_size(self, x: Any) -> Any:
@@ -165,7 +171,7 @@ class _KnownScalars(TorchFunctionMode):
             data = args[: int(name in _TAKE_SIZES)]
             sizes: Any = map_aggregate((tuple(args[len(data) :]), options), self.as_size)
             return func(*data, *sizes[0], **sizes[1])
-        if func is torch.as_tensor and args and isinstance(args[0], torch.SymInt):
+        if func is torch.as_tensor and args and isinstance(args[0], torch.SymInt | torch.SymFloat):
             func = torch.tensor  # which the tracer can keep symbolic
         number = self.evaluate(name, args, options)
         result = func(*args, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.overrides import TorchFunctionMode
 
 from tickwise.ir import Window
@@ -124,6 +125,45 @@ def _signal_shape(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return z.new_empty(*z.shape[:-2], length, dtype=dtype)
 
 
+def _unfold(
+    input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """torch's own fixes the length if a patch spans all of time, as sub-band models have it."""
+    size, gap, pad, step = (
+        list(value) if isinstance(value, Sequence) else [value] * 2
+        for value in (kernel_size, dilation, padding, stride)
+    )
+    for whole, other in ((0, 1), (1, 0)):
+        spans = len(size) == 2 and isinstance(size[whole], torch.SymInt)
+        if spans and (gap, pad[whole]) == ([1, 1], 0) and size[whole] == input.shape[whole - 2]:
+            x = F.pad(input, [pad[1], pad[1], pad[0], pad[0]])
+            x = x.unfold(other - 2, size[other], step[other]).transpose(other - 3, -1)
+            return x.flatten(-4, -2)
+    return F.unfold(input, kernel_size, dilation, padding, stride)
+
+
+def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+    """The usual way to frame a signal. Strides mean nothing once the trace is made."""
+    if storage_offset is None and len(size) == input.ndim + 1 >= 2:
+        *outer, step = input.stride()
+        kept = zip(size, stride, input.shape, outer, strict=False)
+        is_kept = all(n == own and (n == 1 or gap == own_gap) for n, gap, own, own_gap in kept)
+        if is_kept and stride[-1] == step > 0 and stride[-2] > 0 and stride[-2] % step == 0:
+            frames = input.unfold(-1, size[-1], stride[-2] // step)
+            if size[-2] <= frames.shape[-2]:
+                return frames.narrow(-2, 0, size[-2])
+    return input.as_strided(size, stride, storage_offset)
+
+
+def _getitem(input: Tensor, index: Any) -> Any:
+    """A slice that is known to keep everything is left out, as torch does on the other axes."""
+    match index:
+        case slice(start=None | int(0), stop=int(stop), step=None) if input.ndim:
+            if isinstance(size := input.shape[0], torch.SymInt) and is_known(size <= stop):
+                return input[:]
+    return input[index]
+
+
 _ISTFT_ARGUMENTS = """n_fft hop_length win_length window center normalized onesided length
     return_complex"""
 _POOL_ARGUMENTS = {
@@ -132,6 +172,9 @@ _POOL_ARGUMENTS = {
 }
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.istft, Tensor.istft], istft),
+    F.unfold: _unfold,
+    Tensor.__getitem__: _getitem,
+    **dict.fromkeys([torch.as_strided, Tensor.as_strided], _as_strided),
     **{
         getattr(torch, kind): functools.partial(_whole_recurrence, kind)
         for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
