@@ -1,4 +1,4 @@
-"""Frames at computed indices: how people and exporters spell `unfold`, resampling and overlap-add."""
+"""Frames at computed indices: other spellings of `unfold`, resampling and overlap-add."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.builder import current
 from tickwise.ops.gather import take
 from tickwise.ops.masks import PairMask
-from tickwise.ops.pointwise import CAST
+from tickwise.ops.pointwise import CAST, add
 from tickwise.ops.resample import copy_frames, shift_of
 from tickwise.ops.spectral import overlap_add
 from tickwise.ops.table import aten
@@ -87,7 +87,7 @@ def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: floa
         raise unsupported("adds at indices that are no overlap-add on time", "use `F.fold`")
     added = overlap_add(source.move(axis, -1).split(-1, index.frames, run), step).move(-1, axis)
     added = shifted(added, axis, -first, x.shape[axis], 0.0)
-    return x + (added if alpha == 1 else added * alpha)
+    return add(x, added if alpha == 1 else added * alpha)
 
 
 def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:

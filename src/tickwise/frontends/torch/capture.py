@@ -236,10 +236,7 @@ def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
 
 
 def _frozen(name: str, line: str, fix: str) -> CaptureError:
-    if LOOP.search(line):
-        fix = _LOOP_FIX
-    else:
-        fix = f"check `time_dim`. {fix}"
+    fix = _LOOP_FIX if LOOP.search(line) else f"check `time_dim`. {fix}"
     where = f" at {line}" * bool(line)
     return CaptureError(
         f"{name} only works for the example's length: the trace froze it{where}. Fix: {fix}."

@@ -144,11 +144,7 @@ class _KnownScalars(TorchFunctionMode):
                 return None
             return _Ratio(*exact.as_integer_ratio())
         if isinstance(x, torch.SymFloat):
-            quotient = x.node.expr
-            if type(quotient).__name__ != "IntTrueDiv" or not quotient.args[1].is_Integer:
-                return None
-            bottom = int(quotient.args[1])
-            return _Ratio(math.floor(x * float(bottom) + 0.5), bottom) if bottom > 0 else None
+            return _quotient(x)
         return _Ratio(x) if isinstance(x, int | torch.SymInt) else None
 
     def as_size(self, x: Any) -> Any:
@@ -215,6 +211,14 @@ class _KnownScalars(TorchFunctionMode):
             return _ARITHMETIC[name](*operands, **named)
         except (TypeError, ZeroDivisionError):  # a form that is not followed
             return None
+
+
+def _quotient(x: Any) -> _Ratio | None:
+    """A symbolic `a / b` of integers, with its numerator found again."""
+    expr = x.node.expr
+    if type(expr).__name__ != "IntTrueDiv" or not expr.args[1].is_Integer or expr.args[1] <= 0:
+        return None
+    return _Ratio(math.floor(x * float(expr.args[1]) + 0.5), int(expr.args[1]))
 
 
 def _is_scalar(x: Tensor) -> bool:
