@@ -68,9 +68,22 @@ def two_dimensional_spectra(x):
     return torch.fft.irfft2(z, dim=(1, 2)) + torch.fft.irfft2(z, dim=2)
 
 
+def moving_average(x):
+    edges = x[..., :1].repeat(1, 1, 2), x[..., -1:].repeat(1, 1, 2)
+    return F.avg_pool1d(torch.cat([edges[0], x, edges[1]], -1), 5, 1)
+
+
+def filled_up_with_the_last_frame(x):
+    n = x.shape[-1]
+    x = torch.cat([x, x[..., n - 1 :].expand(1, 4, -n % 4)], -1)
+    return x.unflatten(-1, (-1, 4)).mean(-1)
+
+
 @pytest.mark.parametrize(
     ("model", "lookahead"),
     [
+        (moving_average, 2),
+        (filled_up_with_the_last_frame, 3),
         (sub_bands, 0),
         (sub_bands_with_time_first, 0),
         (framed_by_strides, 5),
@@ -134,3 +147,36 @@ def test_unbinding_time_is_refused_as_a_loop():
     model = Apply(lambda x: torch.stack(x.unbind(1)))
     with pytest.raises(tw.CaptureError, match=r"unbind.*a loop over time as"):
         tw.compile(model, torch.zeros(2, 100_000))
+
+
+def test_the_last_frame_of_another_sequence_is_no_padding():
+    with pytest.raises(tw.NotStreamable, match="keeps the last frames"):
+        tw.compile(Apply(lambda x: torch.cat([x, (2 * x)[..., -1:]], -1)), torch.zeros(2, 9))
+
+
+def test_ranks_with_ties_and_numbers_that_are_not_finite(backend):
+    def ranks(x):
+        middle = F.pad(x, (2, 1)).unfold(-1, 4, 1).median(-1)[0]
+        ends = x.topk(2, 1)[0], x.topk(3, 1, largest=False)[0]
+        return torch.cat([middle, *ends, x.sort(1)[0], x.logaddexp(x.flip(1))], 1)
+
+    values = torch.tensor([-torch.inf, -1, 0, 1, 1, 2, 3, torch.inf, torch.nan])
+    assert_streams(ranks, values[torch.randint(9, (1, 5, 60))], backend)
+
+
+def test_small_composites():
+    def composites(x):
+        pointwise = x.relu().sinc(), x.logit(0.1), torch.special.expit(x), x.logcumsumexp(-1)
+        alike = F.cosine_similarity(x.relu(), x[:, :1] + 1)[:, None]
+        return torch.cat([*pointwise, x.prod(1, keepdim=True), alike], 1)
+
+    assert_streams(composites, torch.randn(1, 3, 30))
+
+
+def test_a_mask_that_leaves_a_weight_says_so():
+    def attend(x):
+        future = torch.ones(x.shape[0], x.shape[0], dtype=torch.bool).triu(1)
+        return (x @ x.T).masked_fill(future, -1000).softmax(-1) @ x
+
+    with pytest.raises(tw.NotStreamable, match="mask with `-inf`"):
+        tw.compile(Apply(attend), torch.zeros(9, 2), time_dim=0, max_length=20)

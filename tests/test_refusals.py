@@ -90,7 +90,7 @@ def test_a_blocker_that_no_output_needs_is_ignored():
     ("function", "message"),
     [
         (torch.lgamma, "`lgamma`"),
-        (lambda x: x.sort(1)[0], "`sort`"),
+        (lambda x: x.mode(1)[0], "`mode`"),
         (lambda x: F.interpolate(x, scale_factor=41), "irregular"),
         (lambda x: x.half().float(), "float16"),
         (lambda x: attend(x, x[0].T @ x[0] > 0), "every other frame|depends on the data"),

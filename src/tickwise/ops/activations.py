@@ -167,3 +167,23 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 }
 for _names, _formula in _FORMULAS.items():
     aten(*_names.split())(_formula)
+
+
+@aten("logaddexp")
+def logaddexp(a: Operand, b: Operand) -> Array:
+    gap = p.where(p.eq(a, b), 0, p.absolute(p.sub(a, b)))  # equal infinities have no difference
+    return p.add(p.maximum(a, b), p.log1p(p.exp(-gap)))
+
+
+@aten("sinc", "special_sinc")
+def sinc(x: Array) -> Array:
+    return p.where(p.eq(x, 0), 1, p.sin(x * math.pi) / (x * math.pi))
+
+
+@aten("logit", "special_logit")
+def logit(x: Array, eps: float | None) -> Array:
+    x = x if eps is None else clamp(x, eps, 1 - eps)
+    return p.log(x / (1 - x))
+
+
+aten("special_expit")(p.sigmoid)

@@ -157,7 +157,10 @@ def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores
     if zeroes_weights and hides_no_more(scores.masks, mask, scores.query.frames):
         return scores
     if not hides(_number(fill)):
-        raise two_time_axes()
+        raise not_streamable(
+            "relates every frame to every other frame: what it masks can still have a weight",
+            "mask with `-inf`, or a constant of -1e4 or less",
+        )
     return scores.masked(mask)
 
 

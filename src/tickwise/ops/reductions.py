@@ -14,6 +14,7 @@ from tickwise.ops.activations import clamp, in_train_mode, power
 from tickwise.ops.array import Array, Operand, known_value, lift, static, wrap
 from tickwise.ops.broadcast import align, common_dtype
 from tickwise.ops.primitives import Reduction
+from tickwise.ops.shapes import expand
 from tickwise.ops.table import ATEN, aten
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -252,3 +253,11 @@ def instance_norm(x: Array, weight: Any, bias: Any, *arguments: Any) -> Array:
     if average is not None and x.time_axis:
         raise in_train_mode("instance norm averages over all time")
     return _affine(_standardised(x, range(2, x.rank), eps), weight, bias, x.rank - 2)
+
+
+@aten("cosine_similarity")
+def cosine_similarity(a: Operand, b: Operand, dim: int, eps: float) -> Array:
+    shape = p.add(a, b).shape
+    first, second = (expand(x, shape) for x in (a, b))
+    first, second = (x / p.maximum(norm(x, 2, [dim], True), eps) for x in (first, second))
+    return total(first * second, [dim])

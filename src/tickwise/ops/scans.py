@@ -8,7 +8,7 @@ from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
 from tickwise.ir import INDEX, Tensor, constant
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
-from tickwise.ops.activations import clamp, in_train_mode
+from tickwise.ops.activations import clamp, in_train_mode, logaddexp
 from tickwise.ops.array import Array, Operand, from_order, known_value, lift, wrap
 from tickwise.ops.builder import Builder, current
 from tickwise.ops.linear import linear
@@ -96,8 +96,16 @@ def _extreme(x: Array, dim: int, start: float, combine: Callable[..., Array]) ->
 
 aten("cumsum")(lambda x, dim, *_: _accumulate(x, dim, 0, p.add))
 aten("cumprod")(lambda x, dim, *_: _accumulate(x, dim, 1, p.mul))
+aten("logcumsumexp")(lambda x, dim: _running(x, dim, np.array(-np.inf), logaddexp))
 aten("cummax")(lambda x, dim: _extreme(x, dim, -np.inf, p.maximum))
 aten("cummin")(lambda x, dim: _extreme(x, dim, np.inf, p.minimum))
+
+
+@aten("prod.dim_int")
+def prod(x: Array, dim: int, keep: bool, *_: object) -> Array:
+    x.static_size(dim, "multiplies")
+    y = select(_accumulate(x, dim, 1, p.mul), dim, -1)
+    return y.unsqueeze(dim) if keep else y
 
 
 def _cell(

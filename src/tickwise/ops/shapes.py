@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
-from tickwise.ir import BOOL, Length, Size, length
+from tickwise.ir import BOOL, Length, Size, Window, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift, static, wrap
 from tickwise.ops.broadcast import common_dtype, two_time_axes
@@ -36,8 +36,48 @@ class _FirstFrame(FirstFrames):
         super().__init__(source, axis, 1)
 
 
+def _keeps_the_end() -> Refusal:
+    return not_streamable(
+        "keeps the last frames, which are only known at the end",
+        "return every frame and keep the latest one yourself",
+    )
+
+
+class LastFrame(FirstFrames):
+    """Copies of the last frame, held back likewise: `cat` can put them after their sequence."""
+
+    def __init__(self, source: Array, axis: int, repeats: Any = 1) -> None:
+        super().__init__(source, axis, 1, repeats)  # which may vary with the length here
+        Refusal.__init__(self, NotStreamable, _keeps_the_end().reason, _keeps_the_end().fix)
+
+
+def _on_last_frame(op: str, *arguments: Any) -> Array:
+    match op, arguments:
+        case ("repeat" | "expand", (LastFrame(repeats=1) as tail, sizes, *_)):
+            if _grows_only(op, tail, sizes) and length.rate(sizes[tail.axis]) == 0:
+                raise LastFrame(tail.source, tail.axis, sizes[tail.axis])
+        case ("cat" | "concat" | "concatenate", ([*rest, Array() as x, LastFrame() as tail], dim)):
+            is_own = (x.tensor, x.axes) == (tail.source.tensor, tail.source.axes)
+            if is_own and x.axis(dim) == tail.axis:
+                parts = [*rest, pad_axis(x, tail.axis, 0, tail.repeats, "replicate")]
+                if any(isinstance(part, FirstFrames) for part in rest):
+                    return on_first_frames(op, parts, dim)
+                return cat(parts, dim)
+    raise _keeps_the_end()
+
+
+def _grows_only(op: str, frame: FirstFrames, sizes: Sequence[Size]) -> bool:
+    """Whether a `repeat` or `expand` of one frame leaves its other axes as they are."""
+    kept = [1] * len(sizes) if op == "repeat" else frame.source.shape
+    changed = [a for a, (n, own) in enumerate(zip(sizes, kept, strict=False)) if n not in (own, -1)]
+    return len(sizes) == frame.source.rank and changed == [frame.axis]
+
+
 def on_first_frames(op: str, *arguments: Any) -> Array:
     """Lower an op that has `FirstFrames` among its arguments."""
+    flat = [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
+    if any(isinstance(x, LastFrame) for x in flat):
+        return _on_last_frame(op, *arguments)
     match op, arguments:
         case ("unsqueeze", (_FirstFrame() as head, dim)) if head.source.axis(dim) == head.axis:
             raise FirstFrames(head.source, head.axis, 1)
@@ -53,15 +93,7 @@ def on_first_frames(op: str, *arguments: Any) -> Array:
             ):
                 return _after_first_frames(head, cat(rest, dim))
         case ("repeat" | "expand", (FirstFrames(count=1) as head, sizes, *_)):
-            kept = [1] * len(sizes) if op == "repeat" else head.source.shape
-            changed = [
-                a for a, (n, own) in enumerate(zip(sizes, kept, strict=False)) if n not in (own, -1)
-            ]
-            if (
-                len(sizes) == head.source.rank
-                and changed == [head.axis]
-                and isinstance(sizes[head.axis], int)
-            ):
+            if _grows_only(op, head, sizes) and isinstance(sizes[head.axis], int):
                 raise FirstFrames(head.source, head.axis, 1, head.repeats * sizes[head.axis])
     raise not_streamable(
         "uses the first frames of a sequence on their own",
@@ -74,6 +106,11 @@ def _after_first_frames(head: FirstFrames, x: Array) -> Array:
     if length.rate(x.shape[axis]) != length.rate(head.source.shape[axis]):
         raise not_streamable("joins sequences of different rates", "use `F.pad`")
     current().require(head.source.shape[axis] - head.count, f"at least {head.count} frames")
+    pad = primitives.producer(x.tensor, primitives.WINDOW)
+    is_extended = pad is not None and pad.attrs["window"] == Window(fill="replicate")
+    own = pad.inputs[0] if pad is not None and is_extended else x.tensor
+    if head.count == 1 and (own, x.axes) == (head.source.tensor, head.source.axes):
+        return pad_axis(x, axis, count, 0, "replicate")  # which the next window absorbs
     x = pad_axis(x, axis, count, 0, 0.0).isolated(axis)
     start = shifted(
         head.source, axis, 1 - head.repeats, x.frames, "replicate" if head.repeats > 1 else 0.0
@@ -190,10 +227,8 @@ def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step:
         return shifted(x, axis, kept.start, len(kept), step=step)
     first, last = _clamped(start, size, 0), _clamped(end, size, size)
     if length.rate(first) > 0:
-        raise not_streamable(
-            "keeps the last frames, which are only known at the end",
-            "return every frame and keep the latest one yourself",
-        )
+        is_last = last == size and first in (size - 1, length.maximum(size - 1, 0))
+        raise LastFrame(x, axis) if is_last else _keeps_the_end()
     if length.rate(last) == 0:
         raise FirstFrames(
             x, axis, last if first == 0 and step == 1 and isinstance(last, int) else 0

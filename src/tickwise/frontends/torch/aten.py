@@ -20,7 +20,7 @@ _DTYPES = {
 }
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
-    **dict.fromkeys(["sort", "argsort", "topk", "kthvalue", "mode", "msort"], -1),
+    **dict.fromkeys(["sort", "argsort", "kthvalue", "mode", "msort"], -1),
     **dict.fromkeys(["median", "nanmedian", "quantile", "prod", "nansum", "nanmean"], None),
     **dict.fromkeys(
         ["var_mean", "std_mean", "aminmax", "count_nonzero", "unique", "_unique2"], None

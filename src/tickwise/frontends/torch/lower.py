@@ -24,7 +24,7 @@ from tickwise.ops.complex import Complex, as_complex
 from tickwise.ops.masks import PairMask, uniform_value
 from tickwise.ops.pointwise import cast
 from tickwise.ops.relative import RelativeScores
-from tickwise.ops.shapes import FirstFrames
+from tickwise.ops.shapes import FirstFrames, LastFrame
 from tickwise.ops.windows import filled
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -101,7 +101,7 @@ class _Lowering:
         except Exception as cause:  # an overload or option that its lowering does not expect
             refusal = cause if isinstance(cause, Refusal) else unexpected(node.target, cause)
             blocker = self.blocker(node, refusal)
-            if isinstance(refusal, FirstFrames):
+            if isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
                 self.values[node] = blocker
             elif node in self.reads_data or aten.is_random(node.target):
                 self.reads_data.add(node)
@@ -280,6 +280,12 @@ class _Lowering:
         name = "" if node.target is operator.getitem else aten.op_name(node.target)
         detail = ", ".join(part for part in (kind, name, user_line(node)) if part)
         return Blocker(self.module_path(node), detail, refusal)
+
+
+def _may_be_joined(node: Node, frames: FirstFrames) -> bool:
+    """A last frame that extends nothing is blamed where it is taken, not where it is used."""
+    uses = {aten.op_name(user.target) for user in node.users}
+    return not isinstance(frames, LastFrame) or bool(uses & {"cat", "concat", "repeat", "expand"})
 
 
 def _reads_back_assignment(node: Node) -> bool:
