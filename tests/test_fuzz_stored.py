@@ -210,7 +210,8 @@ def test_a_sample_of_damaged_and_forged_files(program, tmp_path):
     assert len(outcomes) == 4
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 25])  # 25: a scan whose body returns a constant
+# 25: a scan that returns a constant; 1390: attention to constants; 1510: rows that end in size 1
+@pytest.mark.parametrize("seed", [0, 1, 2, 25, 1390, 1510])
 def test_any_graph_that_is_accepted_runs(seed, tmp_path):
     check_invented(seed, tmp_path)
 

@@ -265,7 +265,7 @@ class Lowering:
         operands = [self.per_row(self.place(x), node.output) for x in node.inputs]
         for index, x in enumerate(node.inputs[:3]):
             if not contiguous(operands[index]):
-                operands[index] = self.copied(x, node)
+                operands[index] = self.per_row(self.copied(x, node), node.output)
         if node.output in self.wanted and not contiguous(self.wanted[node.output]):
             self.places[node.output] = self.scratch(node.output)
         self.call([node], lambda k: attend.attend(k, operands, self.destination(node.output)))

@@ -19,12 +19,13 @@ def take(k: Kernel, table: Place, index: Place, out: Place) -> None:
         source = [(f"pick / {per_row}", [0, 1]), ("found ? entry : 0", [2]), ("at", rest)]
         destination = [("pick", picks), ("at", out_rest)]
         size = k.count(table.shape, rest)
-        whole = len(k.runs([table], rest)) == len(k.runs([out], out_rest)) == 1
-        if dtype == FLOAT and whole and table.is_lanes(rest[-1]) and out.is_lanes(out_rest[-1]):
+        runs = k.runs([table], rest), k.runs([out], out_rest)
+        lane, out_lane = (own[0][-1] if len(own) == 1 else 0 for own in runs)
+        if dtype == FLOAT and lane and out_lane and table.is_lanes(lane) and out.is_lanes(out_lane):
 
             def copy(width: int) -> None:
-                value = f"found ? {k.load(table, source, rest[-1], width)} : tw_splat({missing})"
-                k.store(out, destination, out_rest[-1], width, value)
+                value = f"found ? {k.load(table, source, lane, width)} : tw_splat({missing})"
+                k.store(out, destination, out_lane, width, value)
 
             k.tiled("at", size, k.target.lanes, copy)
         else:
