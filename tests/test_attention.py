@@ -129,7 +129,7 @@ def relative(shift, fused_call=False):
         by_position = shift((q + 1) @ table, n)[..., :n]
         if fused_call:
             return fused(q, k, v, (by_position * 0.3).masked_fill(~mask, -torch.inf))
-        return ((q @ k.mT + by_position) / 2).masked_fill(~mask, -1e4).softmax(-1) @ v
+        return ((q @ k.mT + by_position) / 2).masked_fill(~mask, -1000).softmax(-1) @ v
 
     return spelling
 

@@ -176,7 +176,7 @@ def test_small_composites():
 def test_a_mask_that_leaves_a_weight_says_so():
     def attend(x):
         future = torch.ones(x.shape[0], x.shape[0], dtype=torch.bool).triu(1)
-        return (x @ x.T).masked_fill(future, -1000).softmax(-1) @ x
+        return (x @ x.T).masked_fill(future, -20).softmax(-1) @ x
 
     with pytest.raises(tw.NotStreamable, match="mask with `-inf`"):
         tw.compile(Apply(attend), torch.zeros(9, 2), time_dim=0, max_length=20)

@@ -22,7 +22,8 @@ from tickwise.ops.shapes import repeat_interleave, transpose
 from tickwise.ops.table import aten
 
 _CHANGE_SCORES = ("tanh", "clamp", "relu", "sigmoid", "pad", "gather")  # a mask may yet follow
-_LEAST_SCALE_AFTER_MASK = 0.01  # a finite fill must still leave no weight
+# A finite fill must leave no weight beside any likely score, also once it is scaled.
+_HIGHEST_FILL, _HIGHEST_SCALED_FILL = -1000, -100
 
 
 @aten("scaled_dot_product_attention")
@@ -80,6 +81,7 @@ class Scores:
     key: Array
     masks: tuple[PairMask, ...] = ()  # all additive
     normalised: bool = False
+    fill: float = -1e4  # the highest score that a hidden key may have
 
     @property
     def rank(self) -> int:
@@ -91,10 +93,11 @@ class Scores:
         return self
 
     def scaled(self, factor: float) -> "Scores":
-        if self.masks and factor < _LEAST_SCALE_AFTER_MASK:
+        if self.masks and self.fill * factor > _HIGHEST_SCALED_FILL:
             raise unsupported("scales its scores after masking them", "scale them first")
         masks = tuple(mask.added(factor) for mask in self.masks)
-        return dataclasses.replace(self, query=self.query * factor, masks=masks)
+        fill = self.fill * factor if masks else self.fill
+        return dataclasses.replace(self, query=self.query * factor, masks=masks, fill=fill)
 
     def reshaped(self, shape: Sequence[Size]) -> "Scores":
         """Only the batch and head axes can change."""
@@ -119,7 +122,7 @@ class Scores:
             raise _unknown_change()
         query = join_static([self.query, other.query], max(self.query.rank, other.query.rank) - 1)
         key = join_static([self.key, other.key], max(self.key.rank, other.key.rank) - 1)
-        return Scores(query, key, self.masks + other.masks)
+        return Scores(query, key, self.masks + other.masks, fill=max(self.fill, other.fill))
 
     def masked(self, mask: Any) -> "Scores":
         if self.normalised or not isinstance(mask, PairMask):
@@ -156,12 +159,12 @@ def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores
     zeroes_weights = is_mask and scores.normalised and _number(fill) == 0
     if zeroes_weights and hides_no_more(scores.masks, mask, scores.query.frames):
         return scores
-    if not hides(_number(fill)):
+    if not _number(fill) <= _HIGHEST_FILL:
         raise not_streamable(
             "relates every frame to every other frame: what it masks can still have a weight",
-            "mask with `-inf`, or a constant of -1e4 or less",
+            f"mask with `-inf`, or a constant of {_HIGHEST_FILL} or less",
         )
-    return scores.masked(mask)
+    return dataclasses.replace(scores.masked(mask), fill=max(scores.fill, _number(fill)))
 
 
 def on_scores(op: str, *arguments: Any) -> Any:

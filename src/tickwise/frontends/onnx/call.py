@@ -233,7 +233,9 @@ class Call:
 
     def choice(self, key: str, *known: str) -> str:
         if self[key] not in known:
-            raise unsupported(f"has {key}={self[key]!r}", f"use one of {', '.join(known)}")
+            raise unsupported(
+                f"has {key}={self[key]!r}", f"use {key}={' or '.join(map(repr, known))}"
+            )
         return str(self[key])
 
 
