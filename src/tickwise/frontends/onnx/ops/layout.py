@@ -183,8 +183,8 @@ def _joined(values: Sequence[Any], axis: int) -> Any:
     check(len(set(map(len, found))) == 1, "joins tensors that differ in their number of axes")
     (axis,) = checked_axes([axis], len(found[0]))
     kept = [x for x, shape in zip(values, found, strict=True) if 0 not in shape]
-    for x in kept[1:]:
-        for other, sizes in enumerate(zip(shape_of(kept[0]), shape_of(x), strict=True)):
+    for shape in found[1:]:
+        for other, sizes in enumerate(zip(found[0], shape, strict=True)):
             if other != axis:
                 same_size(*sizes, "its inputs")
     parts: list[Any] = [x if isinstance(x, shapes.FirstFrames) else as_array(x) for x in kept]
