@@ -156,7 +156,7 @@ def test_mutated_files_give_a_clear_error_or_a_right_result(tmp_path):
 def test_an_empty_operand_of_concat_must_fit_too(tmp_path):
     body = "none = Slice(x, second, second, second) y = Concat <axis = 0> (x, none, x)"
     with pytest.raises(tw.BadInput, match="its inputs"):
-        run_on(tw.compile, case(body, second=[1]), tmp_path)
+        run_on(tw.compile, case(body), tmp_path)
 
 
 def test_a_mask_with_a_huge_period_is_not_probed(tmp_path):
