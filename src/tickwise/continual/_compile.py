@@ -25,7 +25,6 @@ from tickwise.continual.module import CoModule
 from tickwise.errors import BadInput, NotStreamable, Unsupported
 from tickwise.frontends.torch.capture import rehearsal
 from tickwise.frontends.torch.example import Example
-from tickwise.runtime import ports
 from tickwise.runtime.program import Program
 
 _CHECKED_OUTPUTS = 6
@@ -34,6 +33,9 @@ _CHECKED_OUTPUTS = 6
 def _after(module: Any, tag: tuple[Fraction, Fraction]) -> tuple[Fraction, Fraction]:
     first, stride = tag
     return first + _timing.first_step(module) * stride, stride * _timing.stride_of(module)
+
+
+_undo_log = _calls.undo_log.get
 
 
 class _Whole(TaggedFlow):
@@ -112,16 +114,19 @@ class Compiled(Driven):
         return vars(self)["_program"](input)
 
     def forward_step(self, input: Tensor, update_state: bool = True) -> Any:
-        frame = ports.plain_view(input)
-        simple = update_state and self._queue is None and not self._bursts
-        if frame is None or frame.ndim < 2 or not simple or _calls.undo_log.get() is not None:
+        # In NumPy, whose views cost a tenth of torch's, and with few look-ups: each one shows.
+        own = self.__dict__
+        if not update_state or own["_bursts"] or self._queue is not None or _undo_log() is not None:
             return super().forward_step(input, update_state)
-        # In NumPy, whose views cost a tenth of torch's.
-        new, age = self._stream.push(frame[:, :, None]), self._age
-        vars(self)["_age"] = age + 1
-        count = int(age >= self._first_step and (age - self._first_step) % self.stride[0] == 0)
+        try:
+            chunk = input.numpy()[:, :, None]
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            return super().forward_step(input, update_state)
+        new, age = own["_stream"].push(chunk), self._age
+        own["_age"], since = age + 1, age - own["_first_step"]
+        count = 0 if since < 0 or since % own["stride"][0] else 1
         if new.shape[2] == count:
-            return torch.from_numpy(new[:, :, 0]) if count else None
+            return torch.from_numpy(new.squeeze(2)) if count else None
         output, vars(self)["_queue"] = _timing.paced(None, torch.from_numpy(new), count)
         return None if output is None else output.squeeze(2)
 
