@@ -97,8 +97,10 @@ def check_spoiled(model, program, x, choices):
     spoiled, stream = x.clone(), program.stream()
     spoiled[0, 0, choices.randrange(x.shape[-1])] = choices.choice([math.nan, math.inf, -math.inf])
     found, expected = program(spoiled), offline(model, spoiled)
-    if any(node.op == "attend" for node in program._interface.model.graph.nodes):
-        assert not (found.isnan() & ~expected.isnan()).any()  # offline, it gets past the mask
+    attends = any(node.op == "attend" for node in program._interface.model.graph.nodes)
+    if attends or any(getattr(layer, "mode", "") == "linear" for layer in model.modules()):
+        # Offline, it also reaches earlier frames through weights of zero.
+        assert not (found.isnan() & ~expected.isnan()).any()
     else:
         assert_equal(found, expected)
     stream.push(spoiled)
@@ -130,6 +132,10 @@ def check_pool(model, pool, choices):
 @given(seed=st.integers(0, 2**20))
 def test_any_network_and_chunking_matches_offline(share, seed):
     check_network(seed + share * 2**20)
+
+
+def test_linear_upsampling_passes_no_nan_through_a_weight_of_zero():
+    check_network(3007)
 
 
 def test_a_network_whose_shortest_input_crashes_onednn():

@@ -11,7 +11,7 @@ from tickwise.ir import FLOAT, Length, Size, Window, length
 from tickwise.ops.array import Array, lift
 from tickwise.ops.builder import current
 from tickwise.ops.gather import take
-from tickwise.ops.pointwise import add
+from tickwise.ops.pointwise import add, where
 from tickwise.ops.reductions import mean
 from tickwise.ops.shapes import repeat_interleave, select
 from tickwise.ops.table import aten
@@ -97,7 +97,10 @@ def linear_in_time(x: Array, axis: int, factor: Fraction, centred: bool = True) 
     before, after = (select(pairs, -1, tap).unsqueeze(axis + 1) for tap in (0, 1))
     places = (np.arange(up) - up // 2 + 0.5) / up + 0.5 if centred else np.arange(1, up + 1) / up
     share = _along(places, axis + 1, x.rank + 1)
-    between = add(before * (1 - share), after * share).merge(axis, axis + 1)
+    between = add(before * (1 - share), after * share)
+    if (share == 1).any():  # a weight of zero would still pass a NaN on
+        between = where(share == 1, after, between)
+    between = between.merge(axis, axis + 1)
     return shifted(between, axis, up // 2 if centred else up - 1, count)
 
 
