@@ -1,6 +1,7 @@
 """Turns an offline neural network into a streaming one: the same outputs, from native code.
 
-The names below and `tickwise.continual` are the public interface. Other submodules are private.
+The public interface is the names below, `tickwise.continual`, `tickwise.popxl` and
+`tickwise.dtensor`. Other submodules are private.
 """
 
 from tickwise.api import compile

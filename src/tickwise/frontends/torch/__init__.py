@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from tickwise.errors import CaptureError, Error
-from tickwise.frontends.torch.capture import LENGTH_FIX, capture
+from tickwise.frontends.torch.blame import LENGTH_FIX
+from tickwise.frontends.torch.capture import capture
 from tickwise.frontends.torch.example import Example
 from tickwise.frontends.torch.guards import Prober
 from tickwise.frontends.torch.lower import lower

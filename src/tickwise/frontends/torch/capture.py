@@ -7,13 +7,11 @@ import copy
 import io
 import logging
 import math
-import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,25 +20,17 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from tickwise.errors import BadInput, CaptureError
+from tickwise.frontends.torch.blame import LENGTH_FIX, failure, frozen_length, is_users, users_place
 from tickwise.frontends.torch.example import Example
 from tickwise.frontends.torch.pinning import PINNING_CALL, symbolic_builtins
 from tickwise.frontends.torch.scalars import following_scalars
 from tickwise.frontends.torch.substitutes import Substitutes, masks_taken_as_given
 from tickwise.frontends.torch.symbols import on_arrays
-from tickwise.frontends.torch.watching import LOOP, LoopOverTime, Watch
+from tickwise.frontends.torch.watching import LoopOverTime, Watch
 from tickwise.ir import TIME, Size
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
 _LONGER_EXAMPLES = (4, 32)
 _SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
-LENGTH_FIX = (
-    "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
-    "avoid `if`, `range()` and fixed sizes on it"
-)
-_LOOP_FIX = (
-    "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask. "
-    "For a loop over long blocks, give an example that fits in one"
-)
 
 
 @dataclass(frozen=True)
@@ -101,7 +91,7 @@ class Capture:
     def guards(self) -> list[Guard]:
         shapes = self.user_inputs[0].meta["val"].fake_mode.shape_env
         guards = [
-            Guard(g.expr, *_users_place(self.callers.get(g.expr) or [g.sloc.framework_loc]))
+            Guard(g.expr, *users_place(self.callers.get(g.expr) or [g.sloc.framework_loc]))
             for g in (shapes.guards if shapes else ())
         ]
         for symbol, bounds in self.program.range_constraints.items():
@@ -136,29 +126,6 @@ class Capture:
     @property
     def changes_state(self) -> bool:
         return bool(self.program.graph_signature.buffers_to_mutate)
-
-
-def _is_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
-
-
-def _users_place(stack: Sequence[Any]) -> tuple[str, str]:
-    for frame in reversed(stack):
-        if isinstance(frame, traceback.FrameSummary) and _is_users(frame.filename):
-            return _describe(frame.filename, frame.lineno, frame.line), frame.filename
-    return "", ""
-
-
-def _describe(filename: str, line: object, code: str | None) -> str:
-    return f"{Path(filename).name}:{line}" + (f" `{code.strip()}`" if code else "")
-
-
-def user_line(node: torch.fx.Node) -> str:
-    """The innermost line of the user's code that made a node."""
-    frames = re.findall(
-        r'File "(.*)", line (\d+).*(?:\n {4}(.*))?', node.meta.get("stack_trace") or ""
-    )
-    return next((_describe(*frame) for frame in reversed(frames) if _is_users(frame[0])), "")
 
 
 @contextlib.contextmanager
@@ -205,44 +172,6 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _failure(model: torch.nn.Module, cause: Exception) -> Exception:
-    paths = {id(module): path for path, module in model.named_modules()}
-    place = type(model).__name__
-    line = ""
-    for frame, number in traceback.walk_tb(cause.__traceback__):
-        place = paths.get(id(frame.f_locals.get("self"))) or place
-        if _is_users(frame.f_code.co_filename) and "contextlib" not in frame.f_code.co_filename:
-            code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
-            line = f" at {_describe(frame.f_code.co_filename, number, code)}"
-    reason = (str(cause).strip().splitlines() or [""])[0][:300]
-    if "numpy.object_" in reason:
-        return CaptureError(
-            f"{place} hands the length to NumPy{line}. Fix: use torch there, as in `torch.arange`."
-        )
-    if unknown := re.match(r"Found <class '(.*)'> in output", reason):
-        return CaptureError(
-            f"{place} returns a {unknown[1]}, which is no tensor. Fix: wrap it in a module that "
-            "returns tensors alone, as in `model(x, use_cache=False).logits`."
-        )
-    if "DataDependent" in type(cause).__name__:
-        return CaptureError(
-            f"{place} decides in Python on a tensor's values{line}. "
-            "Fix: use `torch.where` instead of `if`, and keep sizes as Python ints, not tensors."
-        )
-    return CaptureError(
-        f"{place} could not be traced{line}: {type(cause).__name__}: {reason}. "
-        "Fix: make sure that `model(example)` runs and that `torch.export` accepts the model."
-    )
-
-
-def _frozen(name: str, line: str, fix: str) -> CaptureError:
-    fix = _LOOP_FIX if LOOP.search(line) else f"check `time_dim`. {fix}"
-    where = f" at {line}" * bool(line)
-    return CaptureError(
-        f"{name} only works for the example's length: the trace froze it{where}. Fix: {fix}."
-    )
-
-
 def _trace_once(
     model: torch.nn.Module, example: Example, files: set[str], most_calls: float
 ) -> Capture:
@@ -254,7 +183,7 @@ def _trace_once(
     try:
         with rehearsal(model):
             with (
-                Watch(_is_users, most_calls) as watch,
+                Watch(is_users, most_calls) as watch,
                 Substitutes(),
                 masks_taken_as_given(model),
                 following_scalars(model) as callers,
@@ -266,9 +195,11 @@ def _trace_once(
     except LoopOverTime as loop:
         if loop.place.filename not in files:  # it may have one round, given a symbolic `range`
             return _trace_once(model, example, files | {loop.place.filename}, most_calls)
-        raise _frozen(type(model).__name__, _users_place([loop.place])[0], LENGTH_FIX) from None
+        raise frozen_length(
+            type(model).__name__, users_place([loop.place])[0], LENGTH_FIX
+        ) from None
     except Exception as cause:  # user code can raise anything
-        raise _failure(model, cause) from cause
+        raise failure(model, cause) from cause
     vars(functional)["guards"] = traced.guards
     return functional
 
@@ -310,7 +241,7 @@ def capture(model: torch.nn.Module | ExportedProgram, example: Example) -> Captu
         _check_matches(traced)
     if traced.frozen:
         lines = [g.line for g in traced.guards if g.line and g.condition.is_Equality]
-        raise _frozen(traced.name, lines[-1] if lines else "", fix)
+        raise frozen_length(traced.name, lines[-1] if lines else "", fix)
     return traced
 
 

@@ -14,7 +14,8 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError
-from tickwise.frontends.torch.capture import LENGTH_FIX, Capture, Guard, rehearsal
+from tickwise.frontends.torch.blame import LENGTH_FIX
+from tickwise.frontends.torch.capture import Capture, Guard, rehearsal
 from tickwise.ir import TIME, Size, length
 from tickwise.ir.model import Limit, Requirement, leaves
 

@@ -13,7 +13,8 @@ from tickwise.errors import Blocker, Refusal, not_streamable, unsupported
 from tickwise.frontends.assembly import Assembly, Unknown, stand_in, unexpected
 from tickwise.frontends.dispatch import held_back_lowering
 from tickwise.frontends.torch import aten, positional
-from tickwise.frontends.torch.capture import Capture, user_line
+from tickwise.frontends.torch.blame import user_line
+from tickwise.frontends.torch.capture import Capture
 from tickwise.frontends.torch.structure import packer
 from tickwise.frontends.torch.symbols import as_size
 from tickwise.ir import Length, Size
