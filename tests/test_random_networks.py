@@ -98,7 +98,7 @@ def check_spoiled(model, program, x, choices):
     spoiled[0, 0, choices.randrange(x.shape[-1])] = choices.choice([math.nan, math.inf, -math.inf])
     found, expected = program(spoiled), offline(model, spoiled)
     attends = any(node.op == "attend" for node in program._interface.model.graph.nodes)
-    if attends or any(getattr(layer, "mode", "") == "linear" for layer in model.modules()):
+    if attends or any("linear" in getattr(layer, "mode", "") for layer in model.modules()):
         # Offline, it also reaches earlier frames through weights of zero.
         assert not (found.isnan() & ~expected.isnan()).any()
     else:
