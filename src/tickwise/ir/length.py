@@ -251,3 +251,8 @@ def longest_total(size: Length, most: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if value_at(size, middle) <= most else (low, middle)
     return low
+
+
+def shortest_total(size: Length, least: int) -> int:
+    """The smallest T for which a growing length is at least `least`."""
+    return longest_total(size, least - 1) + 1

@@ -198,6 +198,11 @@ def lift(value: Operand) -> Array:
     return from_order(constant(np.asarray(value)), None)
 
 
+def along(values: Operand, axis: int, rank: int) -> Array:
+    """A vector on this axis of an array whose other axes have size 1."""
+    return lift(values).with_rank(rank).move(-1, axis)
+
+
 def known_value(value: Operand, what: str) -> np.ndarray:
     """The data of an operand that has to be a constant."""
     if not isinstance(value, Array):

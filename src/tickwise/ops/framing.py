@@ -102,7 +102,7 @@ def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:
     first, shift = int(sources[0]), shift_of(sources[middle], middle, factor)
     if not 0 <= first < _SHORT_FRAMES:
         raise _irregular()
-    short = [length.longest_total(size, first + n) + 1 for n in range(_SHORT_FRAMES)]
+    short = [length.shortest_total(size, first + n + 1) for n in range(_SHORT_FRAMES)]
     for total in (long, *short):
         at = np.arange(length.value_at(count, total))
         even = (at * factor.denominator + shift) // factor.numerator

@@ -80,7 +80,7 @@ class _Probe:
 
     @classmethod
     def of(cls, masks: Sequence[PairMask], frames: Length, wanted: int) -> "_Probe":
-        total = length.longest_total(frames, wanted - 1) + 1
+        total = length.shortest_total(frames, wanted)
         size = length.value_at(frames, total)
         visible, biases = np.ones((size, size), bool), []
         for mask in masks:

@@ -11,7 +11,7 @@ from tickwise.ir import BOOL, FLOAT, INDEX
 from tickwise.ops import pointwise as p
 from tickwise.ops import primitives
 from tickwise.ops.activations import clamp, in_train_mode, power
-from tickwise.ops.array import Array, Operand, known_value, lift, static, wrap
+from tickwise.ops.array import Array, Operand, along, known_value, lift, static, wrap
 from tickwise.ops.broadcast import align, common_dtype
 from tickwise.ops.primitives import Reduction
 from tickwise.ops.shapes import expand
@@ -81,7 +81,7 @@ def _with_index(best: Array, x: Array, dim: int | None, keep: bool) -> list[Arra
     if dim is None:
         raise not_streamable("searches all time", "pass `dim`")
     count = _count(x, [dim])
-    order = lift(np.arange(count, dtype=FLOAT)).with_rank(x.rank).move(-1, dim)
+    order = along(np.arange(count, dtype=FLOAT), dim, x.rank)
     first = amin(p.where(p.logical_or(p.eq(x, best), p.ne(x, x)), order, count), dim, True)
     return [y if keep else y.squeeze(dim) for y in (best, first)]
 

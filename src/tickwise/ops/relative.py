@@ -39,7 +39,7 @@ class RelativeScores:
 
     def _read(self, visible: np.ndarray, back: int, wanted: int) -> np.ndarray:
         frames, (period, distances) = self.query.frames, visible.shape
-        total = length.longest_total(frames, wanted - 1) + 1
+        total = length.shortest_total(frames, wanted)
         size, table = length.value_at(frames, total), self.table(total)
         heads = np.broadcast_shapes(tuple(static(self.query.shape[:-2])), table.shape[:-2])
         shape = (*heads, size, table.shape[-1])

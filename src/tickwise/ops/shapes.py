@@ -9,7 +9,7 @@ import numpy as np
 from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
 from tickwise.ir import BOOL, Length, Size, Window, length
 from tickwise.ops import primitives
-from tickwise.ops.array import Array, Operand, lift, static, wrap
+from tickwise.ops.array import Array, Operand, along, lift, static, wrap
 from tickwise.ops.broadcast import common_dtype, two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.gather import arange, positions, take
@@ -115,11 +115,7 @@ def _after_first_frames(head: FirstFrames, x: Array) -> Array:
     start = shifted(
         head.source, axis, 1 - head.repeats, x.frames, "replicate" if head.repeats > 1 else 0.0
     )
-    return where(_along(positions(x.frames) < count, axis, x.rank), start, x)
-
-
-def _along(values: Array, axis: int, rank: int) -> Array:
-    return values.with_rank(rank).move(-1, axis)
+    return where(along(positions(x.frames) < count, axis, x.rank), start, x)
 
 
 @aten("transpose", "swapaxes", "swapdims")
@@ -313,7 +309,7 @@ def cat(operands: Sequence[Operand], dim: int) -> Array:
 
 def _overwrite_start(x: Array, axis: int, prefix: Array) -> Array:
     count, at = prefix.static_size(axis, "prepends"), positions(x.frames)
-    return where(_along(at < count, axis, x.rank), take(prefix, axis, at_most(at, count - 1)), x)
+    return where(along(at < count, axis, x.rank), take(prefix, axis, at_most(at, count - 1)), x)
 
 
 @aten("stack")
@@ -336,7 +332,7 @@ def _assign_frames(x: Array, new: Array, axis: int, first: int, step: int) -> Ar
         new = shifted(_stretch(new, axis, step, inner=True), axis, -first, size, 0.0)
     else:  # which needs no wait for a whole step
         new = lift(np.asarray(value, x.dtype))
-    return where(_along(inside, axis, x.rank), new, x)
+    return where(along(inside, axis, x.rank), new, x)
 
 
 @aten("slice_scatter")

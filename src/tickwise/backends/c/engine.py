@@ -52,7 +52,7 @@ class Build:
         self.library = compiler.load(found, generated.source)
         self.library.tw_advance.restype = ctypes.c_int64
         self.weights = allocate(self.layout.weight_bytes, "the weights", _HUGE_WEIGHTS)
-        generated.pack_weights(self.weights)
+        generated.layout.pack_weights(self.weights)
 
 
 class NativeEngine:

@@ -82,7 +82,7 @@ def _filled(template: str, **values: Any) -> str:
 def _weights(build: Generated) -> str:
     """As a string, which compiles many times faster than a list of numbers."""
     memory = np.zeros(build.layout.weight_bytes, np.uint8)
-    build.pack_weights(memory)
+    build.layout.pack_weights(memory)
     text = memory.tobytes().decode("latin-1")
     starts = range(0, len(text), _BYTES_PER_LINE)
     lines = (f'"{text[at : at + _BYTES_PER_LINE].translate(_ESCAPES)}"' for at in starts)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tickwise.ir import INDEX
 from tickwise.ops import pointwise as p
-from tickwise.ops.array import Array, lift, static
+from tickwise.ops.array import Array, along, static
 from tickwise.ops.gather import take
 from tickwise.ops.routines import Combination, put
 from tickwise.ops.shapes import expand, narrow, select
@@ -34,10 +34,6 @@ from tickwise.popxl.ops._arithmetic import where
 from tickwise.popxl.tensor import Constant, Tensor, constant
 
 _REDUCTIONS: dict[str, Combination] = {"sum": "sum", "min": "min", "max": "max", "none": "set"}
-
-
-def along(values: np.ndarray, axis: int, rank: int) -> Array:
-    return lift(values).with_rank(rank).move(-1, axis)
 
 
 def _is_within(index: Array, size: int) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from tickwise.ir import INDEX
 from tickwise.ops import pointwise as p
 from tickwise.ops import reductions
-from tickwise.ops.array import Array, static
+from tickwise.ops.array import Array, along, static
 from tickwise.ops.gather import flip
 from tickwise.ops.primitives import Reduction
 from tickwise.ops.reductions import reduce
@@ -30,7 +30,7 @@ from tickwise.popxl._recording import (
     from_output,
     listed,
 )
-from tickwise.popxl.ops._indexing import along, take_along
+from tickwise.popxl.ops._indexing import take_along
 from tickwise.popxl.tensor import Tensor
 
 

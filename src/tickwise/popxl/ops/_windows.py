@@ -9,7 +9,7 @@ import numpy as np
 
 from tickwise.ir import Window
 from tickwise.ops import pointwise as p
-from tickwise.ops.array import Array, static
+from tickwise.ops.array import Array, along, static
 from tickwise.ops.contraction import sum_of_products
 from tickwise.ops.patches import patches
 from tickwise.ops.reductions import reduce
@@ -18,7 +18,6 @@ from tickwise.ops.windows import filled, pad_axis
 from tickwise.passes.gradients import pull_back
 from tickwise.popxl._errors import check_choice, popart_exception
 from tickwise.popxl._recording import FLOATS, check_same_dtype, checked, compute, listed
-from tickwise.popxl.ops._indexing import along
 from tickwise.popxl.tensor import Tensor
 
 _Sizes = Sequence[int] | None

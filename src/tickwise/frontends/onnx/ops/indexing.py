@@ -131,7 +131,7 @@ def _assigned_frames(x: Array, index: PairMask, shape: Sequence[Size], updates: 
         raise irregular
     count, seen = updates.isolated(other).frames, []
     for frames in (3, 64, max(2 * index.largest_number, 100)):
-        at = np.moveaxis(index.at(length.longest_total(count, frames) + 1), other, -2).copy()
+        at = np.moveaxis(index.at(length.shortest_total(count, frames + 1)), other, -2).copy()
         at[..., own] -= np.arange(at.shape[-2])
         seen.append(at)
     first = seen[0][..., :1, :]
