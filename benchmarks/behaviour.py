@@ -19,10 +19,10 @@ from run import compiled
 from workloads import WORKLOADS, Workload
 
 import tickwise as tw
-from tickwise.backends.c.engine import NativeEngine
-from tickwise.passes.streamify import streamify
-from tickwise.passes.timing import schedule
 from tickwise.runtime.explain import table
+from tickwise.stream.streamify import streamify
+from tickwise.stream.timing import schedule
+from tickwise.targets.cpu.engine import NativeEngine
 
 
 def best(jobs: dict[str, Callable[[], object]], calls: int, rounds: int = 15) -> dict[str, float]:

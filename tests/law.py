@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import tickwise as tw
-from tickwise.frontends.torch.capture import rehearsal
+from tickwise.importers.torch.capture import rehearsal
 
 
 class Apply(nn.Module):

@@ -7,7 +7,7 @@ import onnx
 import torch
 
 import tickwise as tw
-from tickwise.frontends.torch.capture import quietly
+from tickwise.importers.torch.capture import quietly
 
 EXPORTERS = ("legacy", "dynamo")
 

@@ -18,10 +18,10 @@ from law import assert_streams
 from torch import nn
 
 import tickwise as tw
-from tickwise.backends.c import compiler
+from tickwise.targets.cpu import compiler
 
 LOAD = """
-from tickwise.backends.c import compiler
+from tickwise.targets.cpu import compiler
 print(compiler.load(compiler.find_compiler(), "int answer(void) { return 42; }").answer())
 """
 

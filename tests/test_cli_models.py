@@ -18,7 +18,7 @@ from law import assert_equal
 from onnx import helper, numpy_helper
 
 import tickwise as tw
-from tickwise.backends.c import compiler
+from tickwise.targets.cpu import compiler
 
 COMPILE = "compile nets.py:with_example -o net.tick --sample-rate 8000 --chunk 32"
 

@@ -12,7 +12,7 @@ from test_pool import Mixed
 from torch import nn
 
 import tickwise as tw
-from tickwise.backends.c import compiler
+from tickwise.targets.cpu import compiler
 
 X = torch.randn(1, 3, 16)
 

@@ -25,12 +25,12 @@ import safetensors.numpy
 from invented import Inventor
 
 import tickwise as tw
-from tickwise.backends.c import compiler
-from tickwise.backends.c.target import multiply_adds
-from tickwise.ir.serial import DTYPES
 from tickwise.ops.table import PRIMITIVES
 from tickwise.runtime import container, saved, snapshots
 from tickwise.runtime.build import Options
+from tickwise.runtime.serial import DTYPES
+from tickwise.targets.cpu import compiler
+from tickwise.targets.cpu.target import multiply_adds
 
 FIXTURE = Path(__file__).parent / f"fixtures/program{saved.VERSION}_snapshot{snapshots.VERSION}"
 PROGRAM, SNAPSHOT = ((FIXTURE / name).read_bytes() for name in ("model.tick", "stream.snapshot"))

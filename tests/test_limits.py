@@ -12,9 +12,9 @@ from make_fixtures import everything, flat
 from torch import nn
 
 import tickwise as tw
-from tickwise.backends.c import emit
 from tickwise.ir import FLOAT, TIME, Graph, Node, Tensor
-from tickwise.passes import limits
+from tickwise.stream import limits
+from tickwise.targets.cpu import emit
 
 X = torch.zeros(1, 9, 512)
 

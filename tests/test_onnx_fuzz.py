@@ -26,7 +26,7 @@ from onnx_files import example_for, run_on
 
 import tickwise as tw
 from tickwise import checking
-from tickwise.frontends.onnx.oracle import offline
+from tickwise.importers.onnx.oracle import offline
 from tickwise.ir.model import leaves
 
 OPS = sorted({schema.name for schema in onnx.defs.get_all_schemas()})

@@ -11,7 +11,7 @@ from onnx_files import assert_streams_like_runtime
 from test_docs import blocks
 
 import tickwise as tw
-from tickwise.frontends.onnx.call import LOWERINGS
+from tickwise.importers.onnx.call import LOWERINGS
 
 
 @pytest.mark.parametrize("name", CASES)

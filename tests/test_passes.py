@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from networks import MAX_LENGTH, Network
 
-from tickwise.frontends.torch import import_model
+from tickwise.importers.torch import import_model
 from tickwise.ir import TIME, Graph, length
-from tickwise.passes.fuse import fuse
-from tickwise.passes.memory import Lifetime, plan
-from tickwise.passes.streamify import streamify
-from tickwise.passes.timing import schedule
+from tickwise.plan.arena import Lifetime, plan
+from tickwise.plan.fuse import fuse
+from tickwise.stream.streamify import streamify
+from tickwise.stream.timing import schedule
 
 TOTALS = np.arange(1, 3000)
 BY_NUMBER = [operator.add, operator.mul, operator.floordiv, operator.mod]

@@ -8,9 +8,9 @@ import torch
 from popxl_cases import evaluate, normal, per_replica, store
 
 import tickwise.popxl as popxl
-from tickwise.backends.c import compiler
 from tickwise.popxl import ops
 from tickwise.popxl.ops import collectives
+from tickwise.targets.cpu import compiler
 
 
 def counting(backend="native", **options):

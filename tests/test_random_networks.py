@@ -13,7 +13,7 @@ from law import assert_equal, offline, pieces, random_cuts, run_seeds
 from networks import MAX_LENGTH, Network
 
 import tickwise as tw
-from tickwise.backends.torch.engine import TorchEngine
+from tickwise.targets.torch.engine import TorchEngine
 
 
 def accepted(model, x):

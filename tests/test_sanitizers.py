@@ -57,7 +57,7 @@ def watched(kind, folder, *arguments):
 @functools.cache
 def works(kind):
     """Whether this sanitizer reports a planted fault here."""
-    code = "from tickwise.backends.c import compiler as c; c.load(c.find_compiler(), {!r}).fault()"
+    code = "from tickwise.targets.cpu import compiler as c; c.load(c.find_compiler(), {!r}).fault()"
     with tempfile.TemporaryDirectory() as folder:
         report = shutil.which("gcc") and watched(kind, folder, "-c", code.format(FAULTS[kind]))
     found = ("heap-buffer-overflow", "insufficient space", "data race")

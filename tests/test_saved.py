@@ -21,8 +21,8 @@ from workloads import WORKLOADS
 
 import tickwise as tw
 from tickwise.ops.table import PRIMITIVES, Role
-from tickwise.passes.verify import RULES
 from tickwise.runtime import saved, snapshots
+from tickwise.stream.verify import RULES
 
 Pair = collections.namedtuple("Pair", "low high")
 

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
-from tickwise.passes.verify import verify
 from tickwise.runtime import ports
 from tickwise.runtime.build import Options, frame_count
 from tickwise.runtime.program import Program
+from tickwise.stream.verify import verify
 
 
 def compile(
@@ -46,7 +46,7 @@ def compile(
     options = Options.checked(chunk, backend, device, sample_rate)
     max_length = frame_count("max_length", max_length)
     if isinstance(model, str | os.PathLike):
-        from tickwise.frontends import onnx
+        from tickwise.importers import onnx
 
         imported = onnx.import_model(model, example, time_dim, max_length, inputs, outputs)
         verify(imported.graph)  # the back ends trust a graph, and this one came from a file
@@ -55,7 +55,7 @@ def compile(
             "`inputs` and `outputs` name tensors of an ONNX file; pass a submodule instead"
         )
     else:
-        from tickwise.frontends import torch
+        from tickwise.importers import torch
 
         imported = torch.import_model(model, example, time_dim, max_length)
     return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

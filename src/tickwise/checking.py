@@ -11,7 +11,7 @@ import numpy as np
 
 from tickwise.api import compile
 from tickwise.errors import BadInput
-from tickwise.frontends.example import Example
+from tickwise.importers.example import Example
 from tickwise.ir.model import leaves
 from tickwise.runtime.program import Program
 
@@ -62,13 +62,13 @@ def _offline(
 ) -> tuple[Example, Callable[[Sequence[Any]], list[Any]]]:
     """The example as the model takes it, and the model's own outputs for any such inputs."""
     if isinstance(model, str | os.PathLike):
-        from tickwise.frontends.onnx.oracle import offline
+        from tickwise.importers.onnx.oracle import offline
 
         return offline(model, example, options)
     import torch
 
-    from tickwise.frontends.torch.capture import rehearsal
-    from tickwise.frontends.torch.example import Example as TorchExample
+    from tickwise.importers.torch.capture import rehearsal
+    from tickwise.importers.torch.example import Example as TorchExample
 
     module = model if isinstance(model, torch.nn.Module) else model.module()
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from tickwise.backends.c.engine import NativeEngine
 from tickwise.cli import examples, models
 from tickwise.cli.options import AsJson, Request, taking_a_model
 from tickwise.errors import BadInput
@@ -18,6 +17,7 @@ from tickwise.runtime import ports
 from tickwise.runtime.explain import table
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
+from tickwise.targets.cpu.engine import NativeEngine
 
 _WARM_UP_STEPS = 20
 

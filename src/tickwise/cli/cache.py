@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from tickwise.backends.c import cache
 from tickwise.cli.messages import one_line
+from tickwise.targets.cpu import cache
 
 
 def _amount(entries: Collection[cache.Usage]) -> str:

@@ -12,7 +12,7 @@ from tickwise.ir import FLOAT
 from tickwise.runtime.program import Program
 
 if TYPE_CHECKING:
-    from tickwise.frontends.onnx.part import Declared
+    from tickwise.importers.onnx.part import Declared
 
 _MOST_FRAMES = 16384  # long enough for any usual stride and kernel
 _LEAST_FRAMES = 64

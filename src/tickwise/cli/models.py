@@ -16,13 +16,13 @@ from tickwise import checking
 from tickwise.cli import examples, factories
 from tickwise.cli.options import Request
 from tickwise.errors import BadInput, Error
-from tickwise.frontends.example import Example
+from tickwise.importers.example import Example
 from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime.program import Program
 
 if TYPE_CHECKING:
-    from tickwise.frontends.onnx.cuts import Cut
+    from tickwise.importers.onnx.cuts import Cut
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _from_factory(request: Request) -> Source:
 
 
 def _from_onnx(request: Request) -> Source:
-    from tickwise.frontends.onnx import declared_inputs
+    from tickwise.importers.onnx import declared_inputs
 
     path = Path(request.model)
     declared = declared_inputs(path, **request.cut)

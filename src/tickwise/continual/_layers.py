@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual import _calls
 from tickwise.continual.module import CoModule, PaddingMode
 from tickwise.errors import BadInput
 from tickwise.ir import Fill
+from tickwise.targets.torch.history import Slide
 
 _FILLS: dict[str, Fill] = {"zeros": 0.0, "replicate": "replicate", "neg_inf": -math.inf}
 

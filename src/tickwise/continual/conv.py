@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.conv import _ConvNd
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual._layers import Position, Windowed, copy_of, fill_of, per_axis
 from tickwise.continual.module import PaddingMode
 from tickwise.errors import BadInput, Unsupported
 from tickwise.ir import Window
+from tickwise.targets.torch.history import Slide
 
 _SETTINGS = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual._errors import require
 from tickwise.continual._layers import Position, Windowed
 from tickwise.continual.module import PaddingMode
 from tickwise.ir import Window
+from tickwise.targets.torch.history import Slide
 
 
 class Delay(Windowed, nn.Module):

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual._errors import require
 from tickwise.continual._layers import Position, Windowed, fill_of, per_axis
 from tickwise.continual.module import PaddingMode
 from tickwise.ir import Window
-from tickwise.ops.pooling import pool_padding
+from tickwise.ops.composites.sliding.pooling import pool_padding
+from tickwise.targets.torch.history import Slide
 
 
 class _Pool(Windowed):

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual._errors import require
 from tickwise.continual._layers import Position, Windowed
 from tickwise.ir import Window
+from tickwise.targets.torch.history import Slide
 
 
 class Skip(Windowed, nn.Module):

@@ -12,7 +12,6 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual import _calls, convert
 from tickwise.continual._errors import require
 from tickwise.continual._layers import Position, Stateless, Windowed
@@ -22,6 +21,7 @@ from tickwise.continual.multihead_attention import (
     SingleOutputMultiheadAttention,
 )
 from tickwise.ir import Window
+from tickwise.targets.torch.history import Slide
 
 
 class MhaType(enum.Enum):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.backends.engine import Held
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
+from tickwise.targets.engine import Held
 
 
 class FleetPool(Pool):

@@ -1,39 +1,6 @@
-"""The op table. Importing this package fills it, one file per family."""
+"""The op table. Importing this package fills it."""
 
-from tickwise.ops import (
-    activations,
-    attention,
-    convolution,
-    framing,
-    gather,
-    linear,
-    pointwise,
-    pooling,
-    ranks,
-    reductions,
-    resample,
-    routines,
-    scans,
-    shapes,
-    spectral,
-    windows,
-)
+from tickwise.ops import composites
+from tickwise.registry import import_all
 
-__all__ = [
-    "activations",
-    "attention",
-    "convolution",
-    "framing",
-    "gather",
-    "linear",
-    "pointwise",
-    "pooling",
-    "ranks",
-    "reductions",
-    "resample",
-    "routines",
-    "scans",
-    "shapes",
-    "spectral",
-    "windows",
-]
+import_all(composites)

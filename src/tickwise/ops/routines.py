@@ -9,7 +9,7 @@ import numpy as np
 from tickwise.ir import FLOAT, INDEX, Graph, Tensor
 from tickwise.ops.array import Array, from_order, wrap
 from tickwise.ops.builder import current
-from tickwise.ops.pointwise import cast
+from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.primitives import framewise
 from tickwise.ops.table import Role, primitive
 

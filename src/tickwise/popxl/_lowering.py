@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from tickwise import ir
 from tickwise.ir.routine import Routine
-from tickwise.ops import pointwise as p
 from tickwise.ops import routines
 from tickwise.ops.array import Array, from_order, lift, static
 from tickwise.ops.builder import Builder, current
-from tickwise.ops.reductions import amax
-from tickwise.ops.windows import filled
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.products.reductions import amax
+from tickwise.ops.composites.sliding.windows import filled
 from tickwise.popxl import dtypes
 from tickwise.popxl._errors import popart_exception
 from tickwise.popxl._graph import Call, Compute, Graph, Op, Transfer

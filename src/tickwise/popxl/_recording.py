@@ -11,9 +11,9 @@ import numpy as np
 
 from tickwise import ir
 from tickwise.errors import Refusal
-from tickwise.ops import pointwise as p
 from tickwise.ops.array import Array, from_order, static
 from tickwise.ops.builder import Builder
+from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.routines import round_to_half
 from tickwise.popxl import dtypes
 from tickwise.popxl._context import get_current_graph

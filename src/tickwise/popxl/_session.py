@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from tickwise.backends.c.routine import NativeRoutine
 from tickwise.ir import Kind
 from tickwise.popxl import _printing, dtypes
 from tickwise.popxl._data import as_array
@@ -21,9 +20,10 @@ from tickwise.popxl._weights import Weight
 from tickwise.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from tickwise.popxl.tensor import Constant, Tensor, Variable
 from tickwise.runtime.memory_report import MemoryReport, TensorMemory, memory_report, not_planned
+from tickwise.targets.cpu.routine import NativeRoutine
 
 if TYPE_CHECKING:
-    from tickwise.backends.torch.routine import TorchRoutine
+    from tickwise.targets.torch.routine import TorchRoutine
 
 _Stream = TypeVar("_Stream", HostToDeviceStream, DeviceToHostStream)
 
@@ -53,7 +53,7 @@ class Session:
         if backend == "native":
             self._routine = NativeRoutine(self._lowered.routine)
         else:
-            from tickwise.backends.torch import routine
+            from tickwise.targets.torch import routine
 
             self._routine = routine.TorchRoutine(self._lowered.routine)
         variables = self._lowered.variables

@@ -6,15 +6,15 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tickwise.backends.c.engine import NativeEngine
-from tickwise.backends.engine import Engine
 from tickwise.errors import BadInput, Error, OutOfMemory
 from tickwise.ir.model import Model
-from tickwise.passes import limits
-from tickwise.passes.streamify import StepGraph, streamify
-from tickwise.passes.timing import schedule
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
+from tickwise.stream import limits
+from tickwise.stream.streamify import StepGraph, streamify
+from tickwise.stream.timing import schedule
+from tickwise.targets.cpu.engine import NativeEngine
+from tickwise.targets.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
     if options.backend == "torch":
         if importlib.util.find_spec("torch") is None:
             raise Error("the torch back end needs torch: install it, or pass backend='native'")
-        from tickwise.backends.torch.engine import TorchEngine
+        from tickwise.targets.torch.engine import TorchEngine
 
         engine = TorchEngine(program, options.device)
     else:

@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from tickwise.errors import BadInput
-from tickwise.ir.serial import DTYPES
+from tickwise.runtime.serial import DTYPES
 
 _BLANK = "0" * 64
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors

@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from tickwise.ir import Kind, Tensor
-from tickwise.passes.timing import input_spans, scans_time
 from tickwise.runtime.interface import Interface
+from tickwise.stream.timing import input_spans, scans_time
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from tickwise.ir.model import Model
-from tickwise.ir.serial import Encoder
+from tickwise.runtime.serial import Encoder
 
 
 def fingerprint(model: Model) -> str:

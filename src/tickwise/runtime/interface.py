@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.backends.engine import Engine, Worker
 from tickwise.errors import BadInput
 from tickwise.ir.model import Model, Port
-from tickwise.passes.streamify import StepGraph
 from tickwise.runtime import ports
 from tickwise.runtime.fingerprint import fingerprint
 from tickwise.runtime.ports import Flavour
 from tickwise.runtime.state import StateForm
+from tickwise.stream.streamify import StepGraph
+from tickwise.targets.engine import Engine, Worker
 
 _MOST_MISSING_UNITS = 4096  # how far to search for a length that the model accepts
 

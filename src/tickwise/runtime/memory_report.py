@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tickwise.backends.c.engine import NativeEngine
-from tickwise.backends.c.layout import Layout, lifetimes
-from tickwise.backends.c.places import Buffer, Space
-from tickwise.backends.c.steps import buffers_of, calls_of
 from tickwise.errors import Error
 from tickwise.ir import Kind, Tensor
-from tickwise.passes.memory import aligned
+from tickwise.plan.arena import aligned
 from tickwise.runtime.explain import printable, table
 from tickwise.runtime.interface import Interface
+from tickwise.targets.cpu.engine import NativeEngine
+from tickwise.targets.cpu.layout import Layout, lifetimes
+from tickwise.targets.cpu.places import Buffer, Space
+from tickwise.targets.cpu.steps import buffers_of, calls_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

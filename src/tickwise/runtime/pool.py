@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.backends.engine import PAST_LIMIT, Held
-from tickwise.backends.locks import new_lock
 from tickwise.errors import BadInput
 from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
-from tickwise.passes import limits
 from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
+from tickwise.stream import limits
+from tickwise.targets.engine import PAST_LIMIT, Held
+from tickwise.targets.locks import new_lock
 
 
 @dataclass(frozen=True)

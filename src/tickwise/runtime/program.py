@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from tickwise.backends.c import export
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Model
-from tickwise.passes import limits, timing
 from tickwise.runtime import atomic, explain, memory_report, ports, saved
 from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.stream import Stream
+from tickwise.stream import limits, timing
+from tickwise.targets.cpu import export
 
 if TYPE_CHECKING:
     from tickwise.dtensor._fleet import Fleet
@@ -100,7 +100,7 @@ class Program:
         """
         if importlib.util.find_spec("onnx") is None:
             raise Error("exporting needs the onnx package: run `pip install 'tickwise[onnx]'`")
-        from tickwise.backends.onnx.export import serialised
+        from tickwise.targets.onnx.export import serialised
 
         units = self._options.chunk_units(self._interface.program)
         atomic.write(path, serialised(self._interface.model, units, self._sample_rate))

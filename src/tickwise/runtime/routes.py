@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tickwise.backends.engine import Shortcut, Worker
 from tickwise.ir import FLOAT
 from tickwise.runtime.interface import Interface
+from tickwise.targets.engine import Shortcut, Worker
 
 _MOST_ROUTES = 256
 

@@ -5,11 +5,11 @@ from typing import Any
 from tickwise.errors import BadInput, Unsupported
 from tickwise.ir import Tensor
 from tickwise.ir.model import Limit, Model, Port, Requirement
-from tickwise.ir.serial import Decoder, Encoder, expect, fields
-from tickwise.passes.verify import verify
 from tickwise.runtime import container, structure
 from tickwise.runtime.build import Options
 from tickwise.runtime.explain import printable
+from tickwise.runtime.serial import Decoder, Encoder, expect, fields
+from tickwise.stream.verify import verify
 
 VERSION = 1
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import BadInput
-from tickwise.ir.serial import expect, fields
 from tickwise.runtime import container
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
+from tickwise.runtime.serial import expect, fields
 
 VERSION = 1
 

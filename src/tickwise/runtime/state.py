@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.backends.engine import Held
 from tickwise.errors import BadInput
 from tickwise.ir import INDEX, Node
 from tickwise.ir.model import Model
-from tickwise.passes.streamify import Edges, StepGraph
 from tickwise.runtime import ports
+from tickwise.stream.streamify import Edges, StepGraph
+from tickwise.targets.engine import Held
 
 
 @dataclass(frozen=True)

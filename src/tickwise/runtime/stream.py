@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from tickwise.backends.engine import States
-from tickwise.backends.locks import new_lock
 from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.routes import Route, Routes
+from tickwise.targets.engine import States
+from tickwise.targets.locks import new_lock
 
 _NO_ROUTE = (None,) * 5
 

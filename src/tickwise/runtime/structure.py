@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.errors import BadInput, Unsupported
-from tickwise.ir.serial import decode_float, deeper, expect
-from tickwise.passes.limits import MOST_NESTING
+from tickwise.runtime.serial import decode_float, deeper, expect
+from tickwise.stream.limits import MOST_NESTING
 
 Pack: TypeAlias = Callable[[Sequence[Any]], Any]
 

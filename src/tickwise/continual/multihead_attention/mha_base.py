@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.backends.torch.history import Slide
 from tickwise.continual._errors import require
 from tickwise.continual._layers import Position, Windowed, copy_of
 from tickwise.ir import Window
+from tickwise.targets.torch.history import Slide
 
 
 class MultiheadAttentionBase(Windowed, nn.MultiheadAttention):

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tickwise.ops import activations, linear
-from tickwise.ops import pointwise as p
 from tickwise.ops.array import Array
-from tickwise.ops.contraction import sum_of_products
+from tickwise.ops.composites.elementwise import activations
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.products import linear
+from tickwise.ops.composites.products.contraction import sum_of_products
 from tickwise.ops.table import ATEN
 from tickwise.popxl import dtypes
 from tickwise.popxl._errors import popart_exception

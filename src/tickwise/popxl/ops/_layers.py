@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from tickwise.ir import INDEX
-from tickwise.ops import pointwise as p
-from tickwise.ops import reductions
 from tickwise.ops.array import Array
-from tickwise.ops.reductions import reduce
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.products import reductions
+from tickwise.ops.composites.products.reductions import reduce
 from tickwise.popxl._errors import check_choice, popart_exception
 from tickwise.popxl._recording import (
     FLOATS,

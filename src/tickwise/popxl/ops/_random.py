@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tickwise.ops import pointwise as p
 from tickwise.ops.array import Array
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.indexing.shapes import select
 from tickwise.ops.routines import noise
-from tickwise.ops.shapes import select
 from tickwise.popxl import _data, dtypes
 from tickwise.popxl._recording import FLOATS, broadcast_shape, check_shape, checked, compute
 from tickwise.popxl.tensor import Tensor

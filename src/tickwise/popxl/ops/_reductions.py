@@ -8,16 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from tickwise.ir import INDEX
-from tickwise.ops import pointwise as p
-from tickwise.ops import reductions
 from tickwise.ops.array import Array, along, static
-from tickwise.ops.gather import flip
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.indexing.gather import flip
+from tickwise.ops.composites.indexing.shapes import narrow
+from tickwise.ops.composites.products import reductions
+from tickwise.ops.composites.products.reductions import reduce
+from tickwise.ops.composites.sliding.windows import filled, pad_axis
 from tickwise.ops.primitives import Reduction
-from tickwise.ops.reductions import reduce
 from tickwise.ops.routines import argsort, put
-from tickwise.ops.shapes import narrow
 from tickwise.ops.table import ATEN
-from tickwise.ops.windows import filled, pad_axis
 from tickwise.popxl import dtypes
 from tickwise.popxl._recording import (
     FLOATS,

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tickwise.ir import INDEX
-from tickwise.ops import pointwise as p
-from tickwise.ops.activations import clamp
 from tickwise.ops.array import Array, lift
-from tickwise.ops.contraction import sum_of_products
-from tickwise.ops.gather import take
-from tickwise.ops.reductions import reduce
-from tickwise.ops.shapes import narrow, stack
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.elementwise.activations import clamp
+from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.indexing.shapes import narrow, stack
+from tickwise.ops.composites.products.contraction import sum_of_products
+from tickwise.ops.composites.products.reductions import reduce
 from tickwise.popxl._errors import check_choice, popart_exception
 from tickwise.popxl._recording import (
     ANY,

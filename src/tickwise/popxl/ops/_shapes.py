@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.ops import shapes
 from tickwise.ops.array import Array, lift, static
-from tickwise.ops.gather import take
-from tickwise.ops.join import join_static
+from tickwise.ops.composites.indexing import shapes
+from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.sliding.windows import filled, shifted
 from tickwise.ops.routines import put
-from tickwise.ops.windows import filled, shifted
 from tickwise.popxl import dtypes
 from tickwise.popxl._data import check_shape
 from tickwise.popxl._errors import check_choice, popart_exception

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tickwise.ir import Window
-from tickwise.ops import pointwise as p
 from tickwise.ops.array import Array, along, static
-from tickwise.ops.contraction import sum_of_products
-from tickwise.ops.patches import patches
-from tickwise.ops.reductions import reduce
-from tickwise.ops.shapes import narrow
-from tickwise.ops.windows import filled, pad_axis
-from tickwise.passes.gradients import pull_back
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.indexing.shapes import narrow
+from tickwise.ops.composites.products.contraction import sum_of_products
+from tickwise.ops.composites.products.reductions import reduce
+from tickwise.ops.composites.sliding.patches import patches
+from tickwise.ops.composites.sliding.windows import filled, pad_axis
+from tickwise.ops.gradients import pull_back
 from tickwise.popxl._errors import check_choice, popart_exception
 from tickwise.popxl._recording import FLOATS, check_same_dtype, checked, compute, listed
 from tickwise.popxl.tensor import Tensor

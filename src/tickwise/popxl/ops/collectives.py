@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from tickwise.ir import BOOL
-from tickwise.ops import pointwise as p
 from tickwise.ops.array import Array, lift, static
-from tickwise.ops.gather import take
-from tickwise.ops.reductions import reduce
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.indexing.shapes import narrow
+from tickwise.ops.composites.products.reductions import reduce
+from tickwise.ops.composites.sliding.windows import pad_axis
 from tickwise.ops.routines import replica_index, replicas
-from tickwise.ops.shapes import narrow
-from tickwise.ops.windows import pad_axis
 from tickwise.popxl._errors import check_choice, missing_attribute, popart_exception
 from tickwise.popxl._recording import ANY, axis_of, checked, compute
 from tickwise.popxl.ops._reductions import average, product

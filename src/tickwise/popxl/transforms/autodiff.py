@@ -11,7 +11,7 @@ from tickwise.errors import Refusal
 from tickwise.ops import primitives
 from tickwise.ops.array import Array
 from tickwise.ops.builder import Builder
-from tickwise.passes.gradients import pull_back
+from tickwise.ops.gradients import pull_back
 from tickwise.popxl import ops
 from tickwise.popxl._errors import popart_exception
 from tickwise.popxl._graph import Call, Compute, Graph, Op, Transfer

@@ -1,1 +1,0 @@
-"""Back ends: each runs a step graph."""

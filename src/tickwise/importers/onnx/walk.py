@@ -1,0 +1,185 @@
+"""Walks a graph, into its branches and functions, and collects every blocker."""
+
+import contextlib
+import math
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tickwise.errors import BadInput, Blocker, CaptureError, Refusal
+from tickwise.importers.assembly import Assembly, Unknown
+from tickwise.importers.example import Example, TimeDims
+from tickwise.importers.onnx import arithmetic, functions, ops, places, reference
+from tickwise.importers.onnx.call import LOWERINGS, Call, check, schema_of
+from tickwise.importers.onnx.file import Invalid, file_error, is_standard, names_read
+from tickwise.importers.onnx.nodes import is_constant, lower, refused, settled
+from tickwise.importers.onnx.part import Part
+from tickwise.importers.onnx.slots import Slot, all_blockers
+from tickwise.importers.onnx.values import (
+    Sizes,
+    computed_dtype,
+    element_type,
+)
+from tickwise.ir.model import Model
+from tickwise.ops.builder import Builder
+
+Scope = MutableMapping[str, Slot]
+
+_MOST_NESTING = 32
+_MOST_EXPANDED_NODES = 100_000
+
+
+class Walk:
+    """Lowers a part of a file at once. `slots` then tells what became of each tensor."""
+
+    def __init__(self, part: Part, example: Example, max_total: int | None) -> None:
+        self.part, self.example, self.file = part, example, part.file
+        self.assembly = Assembly(places.plain(self.file.path.name), Builder(max_total))
+        self.slots: dict[str, Slot] = {}
+        self.allowance = len(part.nodes) + _MOST_EXPANDED_NODES
+        self.depth = 0
+        with self.assembly.builder.active():
+            names = [places.plain(name) for name in part.inputs]
+            arrays = self.assembly.add_inputs(names, example, computed_dtype)
+            needed = {*part.outputs, *(name for node in part.nodes for name in names_read(node))}
+            stored = self.file.proto.graph.initializer
+            try:
+                self.slots.update(self.constants(x for x in stored if x.name in needed))
+            except Invalid as cause:
+                raise file_error(self.file.path, f"it {cause}") from cause
+            self.slots.update(zip(part.inputs, (Slot(x, True) for x in arrays), strict=True))
+            self.run(part.nodes, self.slots, self.file.opset or 0)
+            self.outputs = self.streamed_outputs()
+
+    @classmethod
+    def of(cls, part: Part, example: Any, time_dim: TimeDims, max_length: int | None) -> "Walk":
+        part = part.taking(example)
+        checked = part.example(example, time_dim)
+        return cls(part, checked, max_length and max_length // checked.rates[0])
+
+    def model(self) -> Model:
+        return self.assembly.model(tuple if len(self.outputs) > 1 else None)
+
+    def constants(self, tensors: Iterable[onnx.TensorProto]) -> dict[str, Slot]:
+        return {tensor.name: Slot(self.file.array(tensor)) for tensor in tensors}
+
+    def streamed_outputs(self) -> list[str]:
+        """A stream carries its recurrent state itself, so it leaves out the file's copies."""
+        part, assembly = self.part, self.assembly
+        kept = [y for y in part.outputs if part.chose_outputs or not self.slots[y].is_final_state]
+        results = {name: settled(self.slots[name]) for name in kept or part.outputs}
+        assembly.blockers += all_blockers(slot.blockers for slot in results.values())
+        for name, slot in results.items():
+            try:
+                assembly.add_output(slot.value, places.plain(name))
+            except Refusal as refusal:
+                assembly.blockers.append(Blocker(assembly.name, f"output `{name}`", refusal))
+        return list(results)
+
+    def run(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        scope: Scope,
+        opset: int,
+        within: onnx.NodeProto | None = None,
+    ) -> None:
+        """`within` is the node of the file that stands for all of these in errors."""
+        for node in nodes:
+            place = node if within is None else within
+            try:
+                results = self.visit(node, scope, opset, place)
+            except Invalid as cause:
+                where = f"node `{places.label(place)}` ({places.plain(place.op_type)})"
+                raise BadInput(
+                    f"{where} of {self.file.path.name} {cause}. Fix: check the example's shape; "
+                    "if that is right, the file is damaged."
+                ) from cause
+            scope.update((name, y) for name, y in zip(node.output, results, strict=False) if name)
+
+    def visit(
+        self, node: onnx.NodeProto, scope: Scope, opset: int, place: onnx.NodeProto
+    ) -> list[Slot]:
+        self.allowance -= 1
+        check(self.allowance >= 0 and self.depth <= _MOST_NESTING, "expands without end")
+        self.assembly.builder.source = places.module_path(place)
+        inputs = [_looked_up(scope, name) if name else None for name in node.input]
+        if (function := functions.local(self.file, node)) is not None:
+            return self.inline(function, node, inputs, opset, place)
+        if not is_standard(node.domain) or schema_of(node.op_type, opset) is None:
+            return refused(node, inputs, places.blocker(place, ops.missing(node, None)))
+        given = [slot for slot in inputs if slot is not None]
+        call = Call.of(node, opset, [slot and slot.value for slot in inputs], self.file)
+        if call.op == "Identity":
+            return given
+        if call.op == "If":
+            return self.branch(call, settled(given[0]), scope, place)
+        if call.op == "CastLike" and not isinstance(call[1], Unknown):
+            return self.visit(functions.as_cast(node, element_type(call[1])), scope, opset, place)
+        if not is_constant(call) and call.op not in LOWERINGS and not call.has(Unknown):
+            with contextlib.suppress(Refusal):  # an operand's shape may not be known
+                if not ops.spans_time(call) and (function := reference.definition(call)):
+                    return self.inline(function, node, inputs, opset, place)
+        return lower(call, inputs, place)
+
+    def inline(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Slot | None],
+        opset: int,
+        place: onnx.NodeProto,
+    ) -> list[Slot]:
+        scope = {name: x for name, x in zip(function.input, inputs, strict=False) if x is not None}
+        own = next((o.version for o in function.opset_import if is_standard(o.domain)), opset)
+        check(len(node.output) <= len(function.output), f"has {len(node.output)} outputs")
+        wanted = [
+            name * bool(used) for name, used in zip(function.output, node.output, strict=False)
+        ]
+        return self.nested(functions.body(function, node), scope, own, place, wanted)
+
+    def nested(
+        self,
+        nodes: Iterable[onnx.NodeProto],
+        scope: Scope,
+        opset: int,
+        place: onnx.NodeProto | None,
+        outputs: Sequence[str],
+    ) -> list[Slot]:
+        self.depth += 1
+        self.run(nodes, scope, opset, place)
+        self.depth -= 1
+        return [_looked_up(scope, name) if name else Slot(Unknown()) for name in outputs]
+
+    def branch(
+        self, call: Call, condition: Slot, scope: Scope, place: onnx.NodeProto
+    ) -> list[Slot]:
+        if condition.blockers:
+            return refused(call.node, [condition])
+        try:
+            taken = self.decide(condition.value)
+        except Refusal as refusal:
+            return refused(call.node, [condition], places.blocker(place, refusal))
+        graph = call["then_branch" if taken else "else_branch"]
+        check(len(graph.output) == len(call.node.output), "has a branch with other outputs")
+        inner = ChainMap(self.constants(graph.initializer), scope)
+        within = None if place is call.node else place
+        return self.nested(graph.node, inner, call.opset, within, [y.name for y in graph.output])
+
+    def decide(self, condition: Any) -> bool:
+        if not isinstance(condition, np.ndarray | Sizes):
+            raise Refusal(CaptureError, "branches on the data", "use `Where` instead of `If`")
+        check(math.prod(condition.shape) == 1, "needs a single condition")
+        if isinstance(condition, np.ndarray):
+            return bool(condition.item())
+        taken = arithmetic.decided(condition.tops.item())
+        if taken != condition.at(self.example.total).item():
+            raise arithmetic.branches_on_length()
+        return taken
+
+
+def _looked_up(scope: Scope, name: str) -> Slot:
+    check(name in scope, f"reads a tensor `{name}` that nothing makes")
+    return scope[name]

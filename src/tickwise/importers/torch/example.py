@@ -1,0 +1,49 @@
+"""The user's example input, as the tensors that a PyTorch model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tickwise.errors import BadInput
+from tickwise.importers.example import Example as ArrayExample
+from tickwise.importers.example import TimeDims
+
+
+class Example(ArrayExample):
+    tensors: tuple[torch.Tensor, ...]
+
+    @classmethod
+    def of(cls, model: Any, example: Any, time_dim: TimeDims) -> Example:
+        if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+            raise BadInput(
+                f"expected an nn.Module or an ExportedProgram, got {type(model).__name__}"
+            )
+        given = example if isinstance(example, tuple | list) else (example,)
+        state = model.state_dict() if isinstance(model, torch.nn.Module) else model.state_dict
+        weights = [w for w in state.values() if torch.is_tensor(w) and w.is_floating_point()]
+        return cls.along([_as_input(x, weights) for x in given], time_dim)
+
+    @staticmethod
+    def _noise_for(x: Any, random: np.random.Generator) -> Any:
+        return torch.as_tensor(random.random(x.shape)).to(x) if x.is_floating_point() else None
+
+    @staticmethod
+    def _copied(x: Any) -> Any:
+        return x.clone(memory_format=torch.contiguous_format)
+
+
+def _as_input(x: Any, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    if not isinstance(x, np.ndarray | torch.Tensor):
+        raise BadInput(
+            f"expected each example to be a tensor or an array, got {type(x).__name__}; "
+            "wrap the model in a module that supplies its other arguments"
+        )
+    tensor = x.detach() if isinstance(x, torch.Tensor) else torch.from_numpy(x.copy())
+    if tensor.dtype == torch.float64 and all(w.dtype != torch.float64 for w in weights):
+        tensor = tensor.float()
+    device = weights[0].device if weights else tensor.device
+    return tensor.to(device).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,324 @@
+"""Walks a trace and lowers each node through the op table, collecting every blocker."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from tickwise.errors import Blocker, Refusal, not_streamable, unsupported
+from tickwise.importers.assembly import Assembly, Unknown, stand_in, unexpected
+from tickwise.importers.dispatch import held_back_lowering
+from tickwise.importers.torch import aten, positional
+from tickwise.importers.torch.blame import user_line
+from tickwise.importers.torch.capture import Capture
+from tickwise.importers.torch.structure import packer
+from tickwise.importers.torch.symbols import as_size
+from tickwise.ir import Length, Size
+from tickwise.ir.model import Model
+from tickwise.ops.array import Array, length_as_value
+from tickwise.ops.builder import Builder
+from tickwise.ops.composites.attention.masks import PairMask, uniform_value
+from tickwise.ops.composites.attention.relative import RelativeScores
+from tickwise.ops.composites.elementwise.complex import Complex, as_complex
+from tickwise.ops.composites.elementwise.pointwise import cast
+from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame
+from tickwise.ops.composites.sliding.windows import filled
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def lower(traced: Capture, max_total: int | None) -> Model:
+    with Builder(max_total).active() as builder:
+        return _Lowering(traced, builder).run()
+
+
+class _Lowering:
+    def __init__(self, traced: Capture, builder: Builder) -> None:
+        self.traced, self.builder = traced, builder
+        self.assembly = Assembly(traced.name, builder)
+        self.blockers = self.assembly.blockers
+        self.known: dict[Node, Any] = {}  # constants, as torch tensors, and lengths
+        self.values: dict[Node, Any] = {}
+        self.reads_data: set[Node] = set()
+        self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
+
+    def run(self) -> Model:
+        program = self.traced.program
+        self.declare_inputs()
+        results = self.user_results()
+        self.lower_graph(program.graph, results)
+        for result in results:
+            if isinstance(result, Node):
+                self.output(result)
+        return self.assembly.model(packer(program.call_spec.out_spec, results))
+
+    def declare_inputs(self) -> None:
+        nodes = self.traced.user_inputs
+        names = [node.name for node in nodes]
+        arrays = self.assembly.add_inputs(names, self.traced.example, aten.numpy_dtype)
+        self.values.update(zip(nodes, arrays, strict=True))
+        self.reads_data.update(nodes)
+        for node in self.traced.program.graph.find_nodes(op="placeholder"):
+            if node.name in self.traced.weights:
+                self.known[node] = self.traced.weights[node.name]
+
+    def user_results(self) -> list[Any]:
+        program, results = self.traced.program, []
+        for result, spec in zip(
+            _results(program.graph), program.graph_signature.output_specs, strict=True
+        ):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(result)
+            elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
+                module, _, name = str(spec.target).rpartition(".")
+                refusal = not_streamable(
+                    "changes its own state on every call",
+                    "call `model.eval()` if it is in train mode, and remove hand-written caches",
+                )
+                self.blockers.append(Blocker(module or self.traced.name, f"`{name}`", refusal))
+        return results
+
+    def lower_graph(self, graph: torch.fx.Graph, results: Sequence[Any]) -> None:
+        needed = {result for result in results if isinstance(result, Node)}
+        for node in reversed(graph.nodes):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        for node in graph.nodes:
+            if node in needed and node.op == "get_attr":
+                self.known[node] = operator.attrgetter(str(node.target))(graph.owning_module)
+            elif node in needed and node.op == "call_function":
+                self.visit(node)
+
+    def visit(self, node: Node) -> None:
+        self.builder.source = self.module_path(node)
+        if self.reads_data.intersection(positional.data_inputs(node)):
+            self.reads_data.add(node)
+        try:
+            self.evaluate(node)
+        except Exception as cause:  # an overload or option that its lowering does not expect
+            refusal = cause if isinstance(cause, Refusal) else unexpected(node.target, cause)
+            blocker = self.blocker(node, refusal)
+            if isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
+                self.values[node] = blocker
+            elif node in self.reads_data or aten.is_random(node.target):
+                self.reads_data.add(node)
+                self.blockers.append(blocker)
+                self.values[node] = self.stand_in(node.meta.get("val"))
+            else:  # harmless if it only ends up in an attention mask
+                self.values[node] = self.padding_mask(node) or blocker
+
+    def padding_mask(self, node: Node) -> Array | None:
+        """A comparison of positions with the length, such as `arange(n) < n`, that never varies."""
+        example = node.meta.get("val")
+        like = self.stand_in(example) if getattr(example, "dtype", None) == torch.bool else None
+        if not isinstance(like, Array) or like.time_axis is None:
+            return None
+        value = uniform_value(self.recipe(node).mask(), like.frames)
+        return None if value is None else filled(like.shape, value, like.dtype)
+
+    def evaluate(self, node: Node) -> None:
+        name = aten.op_name(node.target)
+        example: Any = node.meta.get("val")
+        sources = node.all_input_nodes
+        if name == "sym_size" and isinstance(x := self.values.get(sources[0]), Array):
+            self.known[node] = x.shape[node.args[1]]  # type: ignore[index]
+        elif isinstance(example, torch.SymInt) and node not in self.reads_data:
+            self.known[node] = self.size_of(example)
+        elif isinstance(example, _SYMBOLIC) and node not in self.reads_data:
+            raise length_as_value()
+        elif 0 in [n for n in getattr(example, "shape", ()) if isinstance(n, int)]:
+            self.known[node] = torch.empty(0, dtype=example.dtype)  # which `cat` leaves out
+            self.reads_data.discard(node)
+        elif _reads_back_assignment(node):
+            self.alias(node, sources[0].args[1])
+        elif name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            self.inline(node)
+        elif not aten.is_random(node.target) and all(
+            source in self.known and not isinstance(self.known[source], Length)
+            for source in sources
+        ):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
+            self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        elif (product := self.relative_product(node, name)) is not None:
+            self.hold_relative(node, product)
+        elif node not in self.reads_data and self.has_two_time_axes(example):
+            self.values[node] = self.recipe(node).mask()
+        else:
+            self.values[node] = _like_offline(self.call(node, name, example), example)
+
+    def recipe(self, node: Node, seed: Node | None = None) -> positional.Recipe:
+        return positional.Recipe(node, self.known, self.size_of, seed)
+
+    def relative_product(self, node: Node, name: str) -> Node | None:
+        """The product of queries and a table of positions that this node is, or rearranges."""
+        if name in ("matmul", "bmm"):
+            query, table = (self.values.get(source) for source in node.args)  # type: ignore[arg-type]
+            is_table = node.args[1] not in self.reads_data and isinstance(table, Blocker)
+            if is_table and isinstance(query, Array) and query.time_axis == query.rank - 2:
+                return node
+        sources = [x for x in positional.data_inputs(node) if x in self.relative]
+        if not sources or node in self.reads_data:
+            return None
+        if not positional.only_rearranges(node, self.relative):
+            self.reads_data.add(node)
+            return None
+        return self.relative[sources[0]]
+
+    def hold_relative(self, node: Node, product: Node) -> None:
+        query, table = product.all_input_nodes
+        recipe = self.recipe(node, product)
+        scores = RelativeScores(self.values[query], self.recipe(table).run, recipe.run)
+        self.values[node] = PairMask(recipe.run, recipe.largest_number(), scores)
+        self.relative[node] = product
+        self.reads_data.discard(node)
+
+    def call(self, node: Node, name: str, example: Any) -> Any:
+        args: Any
+        masks: dict[Node, Any] = self.masks_of_keys(node, name)
+        args, kwargs = torch.fx.node.map_arg(
+            (node.args, node.kwargs), lambda n: masks.get(n) or self.operand(n, node)
+        )
+        flat: list[Any] = []
+        torch.fx.node.map_aggregate((args, kwargs), flat.append)
+        if node.target is operator.getitem and not isinstance(args[0], Unknown):
+            if args[1] >= len(args[0]):
+                raise unsupported("returns indices", "use its values alone")
+            if isinstance(item := args[0][args[1]], Refusal):
+                raise item
+            return item
+        if any(isinstance(value, Unknown) for value in flat):
+            return self.stand_in(example)
+        if not hasattr(node.target, "_schema"):
+            raise aten.missing(node.target, {})
+        arguments = aten.named_arguments(node.target, args, kwargs)
+        if aten.fill_kind(name) and isinstance(arguments.get("self"), FirstFrames):
+            arguments["self"] = self.stand_in(node.all_input_nodes[0].meta["val"])
+        elif lowering := held_back_lowering(name, flat):
+            return lowering(*arguments.values())
+        return aten.call(node.target, arguments, getattr(example, "dtype", None))
+
+    def masks_of_keys(self, node: Node, name: str) -> dict[Node, PairMask]:
+        """A mask or bias that is the same for every query only shows by its use what it is."""
+        sources: Sequence[Any] = ()
+        if name == "scaled_dot_product_attention":
+            sources = [*node.args[3:4], node.kwargs.get("attn_mask")]
+        elif name in ("add", "baddbmm", "masked_fill", "where"):
+            sources = node.args if self.has_two_time_axes(node.meta.get("val")) else ()
+        return {
+            source: self.recipe(source).mask()
+            for source in sources[: 1 if name == "baddbmm" else None]
+            if isinstance(source, Node)
+            and source not in self.reads_data
+            and source not in self.known
+            and source not in self.relative
+            and any(isinstance(self.size_of(n), Length) for n in source.meta["val"].shape[-1:])
+        }
+
+    def inline(self, node: Node) -> None:
+        """Lower the body of a `torch.no_grad()` or `autocast` block in place."""
+        start = next(i for i, arg in enumerate(node.args) if isinstance(arg, Node))
+        body: torch.fx.Graph = self.known[node.args[start]].graph  # type: ignore[index]
+        for inner, outer in zip(
+            body.find_nodes(op="placeholder"), node.args[start + 1 :], strict=True
+        ):
+            self.alias(inner, outer)
+        self.lower_graph(body, _results(body))
+        self.values[node] = [self.operand(result, node) for result in _results(body)]
+
+    def alias(self, node: Node, source: Any) -> None:
+        for table in (self.known, self.values):
+            if source in table:
+                table[node] = table[source]
+        if source in self.reads_data:
+            self.reads_data.add(node)
+
+    def operand(self, source: Node, reader: Node | None) -> Any:
+        if source not in self.values:
+            self.values[source] = torch.fx.node.map_aggregate(self.known[source], _copied)
+        value = self.values[source]
+        if not isinstance(value, Blocker):
+            return value
+        if reader is not None and isinstance(value.refusal, FirstFrames):
+            return value.refusal
+        if reader is not None and reader not in self.reads_data:
+            raise value.refusal
+        self.blockers.append(value)
+        return Unknown()
+
+    def size_of(self, size: Any) -> Size:
+        return size if isinstance(size, int) else as_size(size.node.expr, self.traced.symbols)
+
+    def has_two_time_axes(self, example: Any) -> bool:
+        sizes = map(self.size_of, getattr(example, "shape", ()))
+        return sum(isinstance(size, Length) for size in sizes) > 1
+
+    def stand_in(self, example: Any) -> Any:
+        if isinstance(example, list | tuple):
+            return [self.stand_in(item) for item in example]
+        try:
+            sizes = [self.size_of(size) for size in example.shape]
+            return stand_in(sizes, aten.numpy_dtype(example.dtype))
+        except (Refusal, AttributeError):
+            return Unknown()
+
+    def output(self, node: Node) -> None:
+        try:
+            self.assembly.add_output(self.operand(node, None))
+        except Refusal as refusal:
+            self.blockers.append(self.blocker(node, refusal))
+
+    def module_path(self, node: Node) -> str:
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        return str(stack[-1][0] if stack else "") or self.traced.name
+
+    def blocker(self, node: Node, refusal: Refusal) -> Blocker:
+        stack = list((node.meta.get("nn_module_stack") or {}).values())
+        kind = str(stack[-1][1]).rpartition(".")[2] if stack else ""
+        name = "" if node.target is operator.getitem else aten.op_name(node.target)
+        detail = ", ".join(part for part in (kind, name, user_line(node)) if part)
+        return Blocker(self.module_path(node), detail, refusal)
+
+
+def _may_be_joined(node: Node, frames: FirstFrames) -> bool:
+    """A last frame that extends nothing is blamed where it is taken, not where it is used."""
+    uses = {aten.op_name(user.target) for user in node.users}
+    return not isinstance(frames, LastFrame) or bool(uses & {"cat", "concat", "repeat", "expand"})
+
+
+def _reads_back_assignment(node: Node) -> bool:
+    """An in-place op on a slice is traced as writing the slice and reading it again."""
+    slicing, scatter = torch.ops.aten.slice.Tensor, torch.ops.aten.slice_scatter.default
+    source = node.args[0] if node.target is slicing else None
+    return (
+        isinstance(source, Node) and source.target is scatter and source.args[2:] == node.args[1:]
+    )
+
+
+def _results(graph: torch.fx.Graph) -> list[Any]:
+    return list(graph.find_nodes(op="output")[0].args[0])
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    aten.numpy_dtype(value.dtype.to_real())
+    return np.array(value.numpy(force=True))
+
+
+def _like_offline(value: Any, example: Any) -> Any:
+    """The value in the dtype that it has offline, and checked against the shape that it has."""
+    if isinstance(value, list):
+        return [_like_offline(*pair) for pair in zip(value, example, strict=False)]
+    if not isinstance(value, Array | Complex):
+        return value
+    sizes = zip(value.shape, example.shape, strict=True)
+    if any(isinstance(offline, int) and own != offline for own, offline in sizes):
+        raise ValueError(f"got shape {tuple(map(str, value.shape))} for {tuple(example.shape)}")
+    dtype = aten.numpy_dtype(example.dtype.to_real())
+    if example.is_complex():
+        return as_complex(value).map(lambda part: cast(part, dtype))
+    return cast(value.real if isinstance(value, Complex) else value, dtype)

@@ -1,0 +1,216 @@
+"""Stand-ins, while tracing, for the functions that torch.export can only trace for one length."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
+from torch.overrides import TorchFunctionMode
+
+from tickwise.ir import Window
+from tickwise.ops.composites.sliding.pooling import pool_padding
+
+
+@torch.library.custom_op("tickwise::recurrent", mutates_args=())
+def recurrent(
+    kind: str,
+    x: Tensor,
+    initial: list[Tensor],
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    options = (has_biases, layers, dropout, train, bidirectional, batch_first)
+    state = initial if kind == "lstm" else initial[0]
+    return [y.contiguous() for y in getattr(torch, kind)(x, state, parameters, *options)]
+
+
+@recurrent.register_fake
+def _shapes(_kind: str, x: Tensor, initial: list[Tensor], *options: Any) -> list[Tensor]:
+    width = initial[0].shape[-1] * (2 if options[-2] else 1)
+    return [x.new_empty(*x.shape[:2], width), *(x.new_empty(state.shape) for state in initial)]
+
+
+def _whole_recurrence(kind: str, *args: Any) -> Any:
+    """One node, rather than one for each frame."""
+    if not isinstance(args[3], bool):  # a packed sequence
+        return getattr(torch, kind)(*args)
+    x, state, parameters, *options = args
+    initial = [state] if isinstance(state, Tensor) else list(state)
+    return tuple(recurrent(kind, x, initial, list(parameters), *options))
+
+
+@torch.library.custom_op("tickwise::pool", mutates_args=())
+def pool(
+    x: Tensor,
+    kind: str,
+    size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    options = (
+        (dilation, ceil) if kind == "max" else (ceil, counts_padding, *[divisor] * (len(size) > 1))
+    )
+    pooled: Tensor = getattr(F, f"{kind}_pool{len(size)}d")(x, size, stride, padding, *options)
+    return pooled.contiguous()
+
+
+@pool.register_fake
+def _pooled_shape(x: Tensor, _kind: str, size: list[int], *options: Any) -> Tensor:
+    stride, padding, dilation, ceil = options[:4]
+    windows = [
+        Window(k, step, gap, -pad)
+        for k, step, gap, pad in zip(size, stride, dilation, padding, strict=True)
+    ]
+    counts = (
+        window.count(entries, pool_padding(window, ceil))
+        for window, entries in zip(windows, x.shape[-len(size) :], strict=True)
+    )
+    return x.new_empty(*x.shape[: -len(size)], *counts)
+
+
+def _whole_pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch's own shape rules fix the length in `max_pool1d`, and branch on it with `ceil_mode`."""
+    given = dict(zip(_POOL_ARGUMENTS[kind].split(), args, strict=False), **kwargs)
+    size = given["kernel_size"]
+    options = size, given.get("stride") or size, given.get("padding", 0), given.get("dilation", 1)
+    lists = [list(value) if isinstance(value, Sequence) else [value] for value in options]
+    if not all(isinstance(number, int) for values in lists for number in values):
+        # A window as long as the input, which is refused later.
+        return getattr(F, f"adaptive_{kind}_pool{rank}d")(input, 1)
+    per_axis = [values * rank if len(values) == 1 else values for values in lists]
+    ceil, counts_padding = given.get("ceil_mode", False), given.get("count_include_pad", True)
+    return pool(input, kind, *per_axis, bool(ceil), counts_padding, given.get("divisor_override"))
+
+
+@torch.library.custom_op("tickwise::istft", mutates_args=())
+def istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    """torch's own takes `length` as a plain int."""
+    options = (window, center, normalized, onesided, length, return_complex)
+    return torch.istft(input, n_fft, hop_length, win_length, *options).contiguous()
+
+
+@istft.register_fake
+def _signal_shape(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    given = dict(zip(_ISTFT_ARGUMENTS.split(), args, strict=False), **kwargs)
+    n, length = given["n_fft"], given.get("length")
+    if length is None:
+        hop, trimmed = given.get("hop_length") or n // 4, n // 2 * 2 * given.get("center", True)
+        length = (z.shape[-1] - 1) * hop + n - trimmed
+    dtype = z.dtype if given.get("return_complex") else z.dtype.to_real()
+    return z.new_empty(*z.shape[:-2], length, dtype=dtype)
+
+
+def _unfold(
+    input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Tensor:
+    """torch's own fixes the length if a patch spans all of time, as sub-band models have it."""
+    size, gap, pad, step = (
+        list(value) if isinstance(value, Sequence) else [value] * 2
+        for value in (kernel_size, dilation, padding, stride)
+    )
+    for whole, other in ((0, 1), (1, 0)):
+        spans = len(size) == 2 and isinstance(size[whole], torch.SymInt)
+        if spans and (gap, pad[whole]) == ([1, 1], 0) and size[whole] == input.shape[whole - 2]:
+            x = F.pad(input, [pad[1], pad[1], pad[0], pad[0]])
+            x = x.unfold(other - 2, size[other], step[other]).transpose(other - 3, -1)
+            return x.flatten(-4, -2)
+    return F.unfold(input, kernel_size, dilation, padding, stride)
+
+
+def _as_strided(input: Tensor, size: Any, stride: Any, storage_offset: Any = None) -> Tensor:
+    """The usual way to frame a signal. Strides mean nothing once the trace is made."""
+    if storage_offset is None and len(size) == input.ndim + 1 >= 2:
+        *outer, step = input.stride()
+        kept = zip(size, stride, input.shape, outer, strict=False)
+        is_kept = all(n == own and (n == 1 or gap == own_gap) for n, gap, own, own_gap in kept)
+        if is_kept and stride[-1] == step > 0 and stride[-2] > 0 and stride[-2] % step == 0:
+            frames = input.unfold(-1, size[-1], stride[-2] // step)
+            if size[-2] <= frames.shape[-2]:
+                return frames.narrow(-2, 0, size[-2])
+    return input.as_strided(size, stride, storage_offset)
+
+
+def _getitem(input: Tensor, index: Any) -> Any:
+    """A slice that is known to keep everything is left out, as torch does on the other axes."""
+    match index:
+        case slice(start=None | int(0), stop=int(stop), step=None) if input.ndim:
+            if isinstance(size := input.shape[0], torch.SymInt) and is_known(size <= stop):
+                return input[:]
+    return input[index]
+
+
+_ISTFT_ARGUMENTS = """n_fft hop_length win_length window center normalized onesided length
+    return_complex"""
+_POOL_ARGUMENTS = {
+    "max": "kernel_size stride padding dilation ceil_mode",
+    "avg": "kernel_size stride padding ceil_mode count_include_pad divisor_override",
+}
+_SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.istft, Tensor.istft], istft),
+    F.unfold: _unfold,
+    Tensor.__getitem__: _getitem,
+    **dict.fromkeys([torch.as_strided, Tensor.as_strided], _as_strided),
+    **{
+        getattr(torch, kind): functools.partial(_whole_recurrence, kind)
+        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    },
+    **{
+        getattr(space, f"{kind}_pool{rank}d", None): functools.partial(_whole_pool, kind, rank)
+        for space in (F, torch)
+        for kind in _POOL_ARGUMENTS
+        for rank in (1, 2, 3)
+    },
+}
+
+
+class Substitutes(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def masks_taken_as_given(model: torch.nn.Module) -> Iterator[None]:
+    """Without `is_causal`, torch's transformer stacks look at a mask's values to pick a kernel."""
+
+    def unhinted(stack: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = inspect.signature(stack.forward).bind(*args, **kwargs)
+        hints = {"is_causal", "tgt_is_causal"} & call.signature.parameters.keys()
+        call.arguments.update({hint: False for hint in hints if call.arguments.get(hint) is None})
+        return call.args, call.kwargs
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerDecoder):
+                hooks.enter_context(module.register_forward_pre_hook(unhinted, with_kwargs=True))
+        yield

@@ -1,0 +1,1 @@
+"""Attention, and the masks that say how far it looks."""

@@ -1,0 +1,210 @@
+"""Attention: as it is written: one call, or scores, masks and a softmax by hand."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.ir import Length, Size
+from tickwise.ops.array import Array, Operand, lift, static
+from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.composites.attention.key_windows import attend_over_time
+from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, hides, hides_no_more
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.elementwise.activations import dropout, in_train_mode
+from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.indexing.shapes import repeat_interleave, transpose
+from tickwise.ops.composites.products import linear, reductions
+from tickwise.ops.table import aten
+
+_CHANGE_SCORES = ("tanh", "clamp", "relu", "sigmoid", "pad", "gather")  # a mask may yet follow
+# A finite fill must leave no weight beside any likely score, also once it is scaled.
+_HIGHEST_FILL, _HIGHEST_SCALED_FILL = -1000, -100
+
+
+@aten("scaled_dot_product_attention")
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | PairMask | tuple[PairMask, ...] | None,
+    dropout_rate: float,
+    is_causal: bool,
+    scale: float | None,
+    _grouped: bool = False,
+) -> Array:
+    q, k, v = lift(query), lift(key), lift(value)
+    if dropout_rate > 0:
+        raise in_train_mode("dropout makes the result random")
+    q = q * (q.static_size(-1, "compares") ** -0.5 if scale is None else scale)
+    if k.time_axis == k.rank - 2:
+        if q.time_axis != q.rank - 2:
+            raise not_streamable("attends to all time", "use one query per frame, with a mask")
+        if mask is not None and not isinstance(mask, PairMask | tuple):
+            raise unsupported(
+                "has a mask that depends on the data", "build the mask from positions alone"
+            )
+        masks = mask if isinstance(mask, tuple) else () if mask is None else (mask,)
+        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks)
+        return y.squeeze(0) if y.rank > max(q.rank, k.rank, v.rank) else y
+    if isinstance(mask, PairMask | tuple):
+        raise two_time_axes()
+    if min(q.rank, k.rank) > 2 and k.shape[-3] not in (1, q.shape[-3]) and q.shape[-3] != 1:
+        many, few = static([q.shape[-3], k.shape[-3]])
+        k, v = (repeat_interleave(x, many // few, -3) for x in (k, v))
+    scores = linear.matmul(q, transpose(k, -1, -2))
+    if is_causal:
+        mask = np.tri(*static(scores.shape[-2:]), dtype=bool)
+    if mask is None:
+        return linear.matmul(reductions.softmax(scores, -1), v)
+    scores = p.where(mask, scores, -math.inf) if lift(mask).dtype == bool else scores + mask
+    all_hidden = p.eq(reductions.amax(scores, -1, True), -math.inf)
+    return linear.matmul(p.where(all_hidden, 0, reductions.softmax(scores, -1)), v)
+
+
+def _unknown_change() -> Refusal:
+    return unsupported(
+        "uses attention scores for more than a scale, a mask or bias of positions, and a softmax",
+        "use `F.scaled_dot_product_attention`, or take the keys from `unfold` windows",
+    )
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`query @ key` over time, held back until its softmax meets the values."""
+
+    query: Array
+    key: Array
+    masks: tuple[PairMask, ...] = ()  # all additive
+    normalised: bool = False
+    fill: float = -1e4  # the highest score that a hidden key may have
+
+    @property
+    def rank(self) -> int:
+        return max(self.query.rank, self.key.rank)
+
+    def permute(self, order: list[int]) -> "Scores":
+        if order != sorted(order):
+            raise two_time_axes()
+        return self
+
+    def scaled(self, factor: float) -> "Scores":
+        if self.masks and self.fill * factor > _HIGHEST_SCALED_FILL:
+            raise unsupported("scales its scores after masking them", "scale them first")
+        masks = tuple(mask.added(factor) for mask in self.masks)
+        fill = self.fill * factor if masks else self.fill
+        return dataclasses.replace(self, query=self.query * factor, masks=masks, fill=fill)
+
+    def reshaped(self, shape: Sequence[Size]) -> "Scores":
+        """Only the batch and head axes can change."""
+        keeps_time = all(isinstance(n, Length) or n == -1 for n in shape[-2:])
+        if self.query.shape[:-2] != self.key.shape[:-2] or not keeps_time:
+            raise two_time_axes()
+        query, key = (x.reshape([*shape[:-2], *x.shape[-2:]]) for x in (self.query, self.key))
+
+        def regrouped(mask: np.ndarray) -> np.ndarray:
+            pair = mask.shape[-2:]
+            if mask.size == math.prod(pair):
+                return mask.reshape(pair)
+            heads = static(self.query.shape[:-2])
+            return np.broadcast_to(mask, (*heads, *pair)).reshape(*static(query.shape[:-2]), *pair)
+
+        masks = tuple(mask.mapped(regrouped) for mask in self.masks)
+        return dataclasses.replace(self, query=query, key=key, masks=masks)
+
+    def plus(self, other: "Scores") -> "Scores":
+        """Two products add up to one of their features side by side."""
+        if self.normalised or other.normalised:
+            raise _unknown_change()
+        query = join_static([self.query, other.query], max(self.query.rank, other.query.rank) - 1)
+        key = join_static([self.key, other.key], max(self.key.rank, other.key.rank) - 1)
+        return Scores(query, key, self.masks + other.masks, fill=max(self.fill, other.fill))
+
+    def masked(self, mask: Any) -> "Scores":
+        if self.normalised or not isinstance(mask, PairMask):
+            raise _unknown_change()
+        return dataclasses.replace(self, masks=(*self.masks, mask))
+
+
+@aten("matmul", "mm", "bmm")
+def matmul(a: Any, b: Any) -> Array | Scores:
+    b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
+    if isinstance(a, Scores) and a.normalised and b_time == -2:
+        return attention(a.query, a.key, b, a.masks, 0, False, 1.0)
+    if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
+        raise two_time_axes()
+    if isinstance(a, Array) and a.time_axis == a.rank - 2 and b_time == -1 and b.rank > 1:
+        return Scores(a, transpose(b, -1, -2))
+    return linear.matmul(a, b)
+
+
+aten("einsum")(lambda equation, operands, path: linear.einsum(equation, operands, path, matmul))
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, int | float) or (isinstance(value, np.ndarray) and value.size == 1):
+        return float(np.asarray(value).item())
+    raise two_time_axes()
+
+
+def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores:
+    is_mask = isinstance(mask, PairMask)
+    if is_mask:
+        mask = mask.hiding(not visible)
+    # Zeroing weights that the softmax already left at zero changes nothing.
+    zeroes_weights = is_mask and scores.normalised and _number(fill) == 0
+    if zeroes_weights and hides_no_more(scores.masks, mask, scores.query.frames):
+        return scores
+    if not _number(fill) <= _HIGHEST_FILL:
+        raise not_streamable(
+            "relates every frame to every other frame: what it masks can still have a weight",
+            f"mask with `-inf`, or a constant of {_HIGHEST_FILL} or less",
+        )
+    return dataclasses.replace(scores.masked(mask), fill=max(scores.fill, _number(fill)))
+
+
+def on_scores(op: str, *arguments: Any) -> Any:
+    """Lower an op that has `Scores` or a `PairMask` among its arguments."""
+    match op, arguments:
+        case ("mul", (Scores() as s, factor) | (factor, Scores() as s)) if not s.normalised:
+            return s.scaled(_number(factor))
+        case ("div", (Scores() as s, divisor)) if not s.normalised:
+            return s.scaled(1 / _number(divisor))
+        case ("add", (Scores() as s, Scores() as other, 1)):
+            return s.plus(other)
+        case ("add", (Scores() as s, mask, 1) | (mask, Scores() as s, 1)):
+            return s.masked(mask.added() if isinstance(mask, PairMask) else mask)
+        case ("baddbmm", (PairMask() as mask, a, b, beta, alpha)) if beta > 0:
+            scores = on_scores("mul", matmul(a, b), alpha)
+            return on_scores("add", scores, mask.added(beta), 1)
+        case ("max" | "maximum" | "clamp_min", (Scores() as s, np.ndarray() | float() as low)):
+            if hides(_number(low)):  # it only keeps hidden scores finite
+                return s
+        case ("masked_fill", (Scores() as s, mask, fill)) | ("where", (mask, fill, Scores() as s)):
+            return _hidden_where(s, mask, fill, visible=False)
+        case ("where", (mask, Scores() as s, fill)):
+            return _hidden_where(s, mask, fill, visible=True)
+        case ("softmax" | "_softmax", (Scores() as s, dim, *_)) if not s.normalised:
+            if dim % s.rank == s.rank - 1:
+                return dataclasses.replace(s, normalised=True)
+        case ("view" | "reshape" | "_unsafe_view", (Scores() as s, shape)):
+            return s.reshaped(shape)
+        case ("dropout", (Scores() as s, *options)):
+            dropout(s.query, *options)
+            return s
+        case ("to" | "_to_copy" | "type_as" | "clone" | "contiguous", (Scores() as s, *_)):
+            return s
+        case ("matmul" | "mm" | "bmm", _):
+            return matmul(*arguments)
+        case ("einsum", (equation, operands, path)):
+            return linear.einsum(equation, operands, path, matmul)
+        case ("scaled_dot_product_attention", (q, k, v, *_)):
+            if not any(isinstance(x, Scores | PairMask) for x in (q, k, v)):
+                return attention(*arguments)
+    if any(isinstance(x, Scores) and x.masks for x in arguments) or op in _CHANGE_SCORES:
+        raise _unknown_change()
+    raise two_time_axes()

@@ -1,0 +1,152 @@
+"""Table look-ups: embeddings, positions and indexing by tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import not_streamable, unsupported
+from tickwise.ir import INDEX, Length, Size, Tensor, constant
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, from_order, lift, static, wrap
+from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.builder import current
+from tickwise.ops.composites.elementwise.pointwise import CAST, cast, logical_and, where
+from tickwise.ops.table import Role, aten, role_of
+
+
+def positions(frames: Length) -> Array:
+    return Array(primitives.position(frames), ((0,),))
+
+
+@aten("arange.start_step")
+def arange(start: Any, end: Size, step: Any, *_: Any) -> Array:
+    if not all(isinstance(n, Length) or n == int(n) for n in (start, step)):
+        raise unsupported("counts in fractions", "count in integers, then scale")
+    start, step = (n if isinstance(n, Length) else int(n) for n in (start, step))
+    frames = (end - start + step - 1) // step if isinstance(step, int) and step > 0 else None
+    if not isinstance(frames, Length) or isinstance(start, Length):
+        raise not_streamable("counts from the end of the input", "count up from a constant")
+    counted = positions(frames) if step == 1 else positions(frames) * step
+    return counted if start == 0 else counted + start
+
+
+aten("arange.default")(lambda end, *_: arange(0, end, 1))
+aten("arange.start")(lambda start, end, *_: arange(start, end, 1))
+
+
+def _note_range(index: Tensor, valid: range) -> None:
+    """Where indices come straight from an input or from the position, check them beforehand."""
+    builder, offset = current(), 0
+    while (node := builder.producers.get(index)) is not None:
+        if node.op == primitives.POSITION:
+            assert isinstance(index.frames, Length)
+            cause = f"the table in {builder.source} has {valid.stop} entries"
+            builder.bound(index.frames, valid.stop - offset, cause)
+            return
+        if node.op == "add" and node.inputs[1].scalar is not None:
+            offset += node.inputs[1].scalar
+        elif not (
+            node.op in (primitives.RESHAPE, primitives.TRANSPOSE, primitives.EXPAND)
+            or (node.op == CAST and node.inputs[0].dtype.kind != "f")
+            or role_of(node.op) is Role.UNFOLD
+        ):
+            return
+        index = node.inputs[0]
+    known = builder.index_ranges.get(index, range(-(2**63), 2**63))
+    low, high = valid.start - offset, valid.stop - offset
+    builder.index_ranges[index] = range(max(known.start, low), min(known.stop, high))
+
+
+def take(x: Array, axis: int, index: Array, from_end: bool = False) -> Array:
+    """Replace an axis by the axes of `index`. With `from_end`, negative indices wrap."""
+    entries = x.static_size(axis, "picks frames from")
+    if x.time_axis is not None and index.time_axis is not None:
+        raise two_time_axes()
+    index = cast(index, INDEX)
+    _note_range(index.tensor, range(-entries * from_end, entries))
+    if from_end and index.tensor.value is not None:
+        index = Array(constant(index.tensor.value[0] % entries), index.axes)
+    elif from_end:
+        index = where(index < 0, index + entries, index)
+    others = x.others(axis)
+    tensor = primitives.take(x.arrange([x.axes[axis], *([a] for a in others)]), index.tensor)
+    axes = x.renumbered([*[None] * len(index.tensor.frame), *others])
+    axes[axis : axis + 1] = index.axes
+    return wrap(tensor, axes)
+
+
+@aten("embedding")
+def embedding(table: Operand, index: Operand, *_: Any) -> Array:
+    return take(lift(table), 0, lift(index))
+
+
+@aten("index_select")
+def index_select(x: Operand, dim: int, index: Operand) -> Array:
+    return take(lift(x), lift(x).axis(dim), lift(index).with_rank(1))
+
+
+@aten("index")
+def index(x: Operand, indices: Sequence[Operand | None]) -> Array:
+    given = [(axis, lift(item)) for axis, item in enumerate(indices) if item is not None]
+    if len(given) != 1 or given[0][1].dtype.kind not in "iu":
+        raise unsupported(
+            "indexes with a mask or with several tensors", "use `where`, or one index at a time"
+        )
+    return take(lift(x), *given[0], from_end=True)
+
+
+@aten("gather")
+def gather(source: Operand, dim: int, picks: Operand, *_: Any) -> Array:
+    """Entry by entry, from each frame as one flat table."""
+    x, index = lift(source), cast(picks, INDEX)
+    entries, time_axis = x.static_size(dim, "picks frames from"), x.time_axis
+    if time_axis is not None and index.time_axis != time_axis:
+        raise not_streamable("picks from a part of the sequence", "give the index every frame")
+    sizes = static([1 if axis == time_axis else n for axis, n in enumerate(x.shape)])
+    starts = np.arange(math.prod(sizes)).reshape(sizes)
+    for axis, count in enumerate(index.shape):
+        if isinstance(count, Length) and sizes[axis] > 1 and axis != x.axis(dim):
+            raise unsupported("gathers from a table by position", "slice it to the length first")
+        kept = 1 if axis == x.axis(dim) or isinstance(count, Length) else count
+        starts = starts.take(np.arange(kept), axis)
+    _note_range(index.tensor, range(entries))
+    flat = index * math.prod(sizes[x.axis(dim) + 1 :]) + starts
+    flat = where(logical_and(index >= 0, index < entries), flat, -1)
+    table = primitives.reshape(x.in_order(), [math.prod(sizes)])
+    return from_order(primitives.take(table, flat.in_order()), flat.time_axis)
+
+
+def _triangle(x: Array, diagonal: int, keeps: Callable[..., np.ndarray]) -> Array:
+    rows, columns = np.indices(static(x.shape[-2:]))
+    return where(keeps(columns - rows, diagonal), x, np.zeros((), x.dtype))
+
+
+aten("tril")(lambda x, diagonal: _triangle(x, diagonal, np.less_equal))
+aten("triu")(lambda x, diagonal: _triangle(x, diagonal, np.greater_equal))
+
+
+@aten("one_hot")
+def one_hot(x: Array, classes: int) -> Array:
+    if classes < 0:
+        raise not_streamable("counts its classes over all time", "pass `num_classes`")
+    return take(lift(np.eye(classes, dtype=INDEX)), 0, x)
+
+
+@aten("flip")
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    for dim in dims:
+        if x.axis(dim) == x.time_axis:
+            raise not_streamable("reverses time", "remove the backward pass over time")
+        x = take(x, x.axis(dim), lift(np.arange(static([x.shape[dim]])[0])[::-1]))
+    return x
+
+
+@aten("roll")
+def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    if not dims or x.time_axis in [x.axis(dim) for dim in dims]:
+        raise not_streamable("rolls the end of time to the start", "pad and crop instead")
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = take(x, x.axis(dim), lift(np.roll(np.arange(static([x.shape[dim]])[0]), shift)))
+    return x

@@ -1,0 +1,413 @@
+"""Ops that move, cut and join elements without computing."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
+from tickwise.ir import BOOL, Length, Size, Window, length
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, along, lift, static, wrap
+from tickwise.ops.broadcast import common_dtype, two_time_axes
+from tickwise.ops.builder import current
+from tickwise.ops.composites.elementwise.pointwise import (
+    at_most,
+    cast,
+    eq,
+    logical_and,
+    remainder,
+    where,
+)
+from tickwise.ops.composites.indexing.gather import arange, positions, take
+from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.sliding.windows import (
+    filled,
+    fixed_offset,
+    pad_axis,
+    repeated_value,
+    shifted,
+)
+from tickwise.ops.table import aten
+
+_NO_END = 2**62  # `x[a:]` is exported with the largest int64 as its end
+
+
+class FirstFrames(Refusal):
+    """The start of a sequence. It cannot stream by itself, but `cat` can put it before another."""
+
+    def __init__(self, source: Array, axis: int, count: int, repeats: int = 1) -> None:
+        super().__init__(NotStreamable, "keeps only the first frames", "return every frame")
+        self.source, self.axis, self.count, self.repeats = source, axis, count, repeats
+
+
+class _FirstFrame(FirstFrames):
+    """The same without its time axis, which `unsqueeze` gives back."""
+
+    def __init__(self, source: Array, axis: int) -> None:
+        super().__init__(source, axis, 1)
+
+
+def _keeps_the_end() -> Refusal:
+    return not_streamable(
+        "keeps the last frames, which are only known at the end",
+        "return every frame and keep the latest one yourself",
+    )
+
+
+class LastFrame(FirstFrames):
+    """Copies of the last frame, held back likewise: `cat` can put them after their sequence."""
+
+    def __init__(self, source: Array, axis: int, repeats: Any = 1) -> None:
+        super().__init__(source, axis, 1, repeats)  # which may vary with the length here
+        Refusal.__init__(self, NotStreamable, _keeps_the_end().reason, _keeps_the_end().fix)
+
+
+def _on_last_frame(op: str, *arguments: Any) -> Array:
+    match op, arguments:
+        case ("repeat" | "expand", (LastFrame(repeats=1) as tail, sizes, *_)):
+            if _grows_only(op, tail, sizes) and length.rate(sizes[tail.axis]) == 0:
+                raise LastFrame(tail.source, tail.axis, sizes[tail.axis])
+        case ("cat" | "concat" | "concatenate", ([*rest, Array() as x, LastFrame() as tail], dim)):
+            is_own = (x.tensor, x.axes) == (tail.source.tensor, tail.source.axes)
+            if is_own and x.axis(dim) == tail.axis:
+                parts = [*rest, pad_axis(x, tail.axis, 0, tail.repeats, "replicate")]
+                if any(isinstance(part, FirstFrames) for part in rest):
+                    return on_first_frames(op, parts, dim)
+                return cat(parts, dim)
+    raise _keeps_the_end()
+
+
+def _grows_only(op: str, frame: FirstFrames, sizes: Sequence[Size]) -> bool:
+    """Whether a `repeat` or `expand` of one frame leaves its other axes as they are."""
+    kept = [1] * len(sizes) if op == "repeat" else frame.source.shape
+    changed = [a for a, (n, own) in enumerate(zip(sizes, kept, strict=False)) if n not in (own, -1)]
+    return len(sizes) == frame.source.rank and changed == [frame.axis]
+
+
+def on_first_frames(op: str, *arguments: Any) -> Array:
+    """Lower an op that has `FirstFrames` among its arguments."""
+    flat = [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
+    if any(isinstance(x, LastFrame) for x in flat):
+        return _on_last_frame(op, *arguments)
+    match op, arguments:
+        case ("unsqueeze", (_FirstFrame() as head, dim)) if head.source.axis(dim) == head.axis:
+            raise FirstFrames(head.source, head.axis, 1)
+        case (_, (_FirstFrame(), *_) | ([_FirstFrame(), *_], *_)):
+            pass
+        case ("cat" | "concat" | "concatenate", ([FirstFrames() as head, *rest], dim)) if (
+            head.count
+        ):
+            if (
+                rest
+                and head.source.axis(dim) == head.axis
+                and not any(isinstance(x, Refusal) for x in rest)
+            ):
+                return _after_first_frames(head, cat(rest, dim))
+        case ("repeat" | "expand", (FirstFrames(count=1) as head, sizes, *_)):
+            if _grows_only(op, head, sizes) and isinstance(sizes[head.axis], int):
+                raise FirstFrames(head.source, head.axis, 1, head.repeats * sizes[head.axis])
+    raise not_streamable(
+        "uses the first frames of a sequence on their own",
+        "return every frame; to extend an edge, use `F.pad` with mode='replicate'",
+    )
+
+
+def _after_first_frames(head: FirstFrames, x: Array) -> Array:
+    axis, count = head.axis, head.count * head.repeats
+    if length.rate(x.shape[axis]) != length.rate(head.source.shape[axis]):
+        raise not_streamable("joins sequences of different rates", "use `F.pad`")
+    current().require(head.source.shape[axis] - head.count, f"at least {head.count} frames")
+    pad = primitives.producer(x.tensor, primitives.WINDOW)
+    is_extended = pad is not None and pad.attrs["window"] == Window(fill="replicate")
+    own = pad.inputs[0] if pad is not None and is_extended else x.tensor
+    if head.count == 1 and (own, x.axes) == (head.source.tensor, head.source.axes):
+        return pad_axis(x, axis, count, 0, "replicate")  # which the next window absorbs
+    x = pad_axis(x, axis, count, 0, 0.0).isolated(axis)
+    start = shifted(
+        head.source, axis, 1 - head.repeats, x.frames, "replicate" if head.repeats > 1 else 0.0
+    )
+    return where(along(positions(x.frames) < count, axis, x.rank), start, x)
+
+
+@aten("transpose", "swapaxes", "swapdims")
+def transpose(x: Array, a: int, b: int) -> Array:
+    order = list(range(x.rank))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return x.permute(order)
+
+
+@aten("movedim", "moveaxis")
+def movedim(x: Array, source: Any, destination: Any) -> Array:
+    sources, destinations = ([x.axis(d) for d in np.atleast_1d(s)] for s in (source, destination))
+    order = [axis for axis in range(x.rank) if axis not in sources]
+    for to, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(to, axis)
+    return x.permute(order)
+
+
+@aten("squeeze")
+def squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
+    return x.squeeze(*(range(x.rank) if dims is None else np.atleast_1d(dims).tolist()))
+
+
+@aten("expand", "broadcast_to")
+def expand(x: Operand, shape: Sequence[Size], *_: Any) -> Array:
+    x = lift(x).with_rank(len(shape))
+    for axis, size in enumerate(shape):
+        if x.axes[axis] or size in (1, -1):
+            continue
+        axes = list(x.axes)
+        if isinstance(size, Length):
+            if x.time_axis is not None:
+                raise two_time_axes()
+            axes[axis] = (0,)
+            x = Array(primitives.repeat(x.tensor, size), tuple(axes))
+        else:
+            # Outermost, so that whatever was contiguous stays so.
+            axes = x.renumbered([None, *x.others()])
+            axes[axis] = (1,)
+            single = primitives.reshape(x.tensor, (1, *x.tensor.frame))
+            x = wrap(primitives.expand(single, (size, *x.tensor.frame)), axes)
+    return x
+
+
+def _stretch(x: Array, axis: int, times: Size, inner: bool) -> Array:
+    """Repeat each entry of an axis, or the axis as a whole."""
+    new = axis + inner
+    shape: list[Size] = [-1] * (x.rank + 1)
+    shape[new] = times
+    return expand(x.unsqueeze(new), shape).merge(axis, axis + 1)
+
+
+@aten("repeat", "tile")
+def repeat(x: Operand, times: Sequence[Size]) -> Array:
+    x = lift(x).with_rank(len(times))
+    for axis, count in enumerate(times, x.rank - len(times)):
+        if count != 1 and axis == x.time_axis:
+            raise not_streamable("repeats the whole sequence", "use `repeat_interleave`")
+        x = _stretch(x, axis, count, inner=False)
+    return x
+
+
+@aten("repeat_interleave")
+def repeat_interleave(x: Array, times: Any = None, dim: int | None = None, *_: Any) -> Array:
+    if not isinstance(times, int):
+        raise unsupported("repeats each entry a different number of times", "pass one int")
+    if dim is None:
+        x, dim = x.merge(0, -1), 0
+    return _stretch(x, x.axis(dim), times, inner=True)
+
+
+def _clamped(index: Size | None, size: Size, default: Size) -> Size:
+    """Python's rules for the ends of a slice."""
+    if index is None:
+        return default
+    if isinstance(index, int) and abs(index) >= _NO_END:
+        return size if index > 0 else 0
+    if length.rate(index) < 0 or (length.rate(index) == 0 and length.late_values(index).max() < 0):
+        return length.maximum(size + index, 0)
+    if length.rate(index) == 0 and length.late_values(index).min() < 0:
+        raise not_streamable(
+            "slices up to `-n` where n can be 0, which would keep nothing", "slice to `length - n`"
+        )
+    return index
+
+
+def _static_range(size: int, start: Size | None, end: Size | None, step: int) -> range:
+    first, stop = static([start or 0, size if end is None else end])
+    return range(size)[first:stop:step]
+
+
+@aten("slice")
+def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step: int = 1) -> Array:
+    x = lift(x)
+    axis, size = x.axis(dim), x.shape[dim]
+    if not start and step == 1 and _clamped(end, size, size) == size:
+        return x
+    if isinstance(size, int) and isinstance(end, Length) and not isinstance(start, Length):
+        return take(x, axis, arange(_clamped(start, size, 0), end, step))
+    if isinstance(size, int):
+        kept = _static_range(size, start, end, step)
+        if not kept:
+            raise unsupported("makes an empty tensor", "remove the branch that has no elements")
+        return shifted(x, axis, kept.start, len(kept), step=step)
+    first, last = _clamped(start, size, 0), _clamped(end, size, size)
+    if length.rate(first) > 0:
+        is_last = last == size and first in (size - 1, length.maximum(size - 1, 0))
+        raise LastFrame(x, axis) if is_last else _keeps_the_end()
+    if length.rate(last) == 0:
+        raise FirstFrames(
+            x, axis, last if first == 0 and step == 1 and isinstance(last, int) else 0
+        )
+    first = fixed_offset(first, "crops")
+    count = length.maximum((length.minimum(last, size) - first + step - 1) // step, 0)
+    return shifted(x, axis, first, count, step=step)
+
+
+@aten("narrow")
+def narrow(x: Operand, dim: int, start: Size, count: Size) -> Array:
+    first = _clamped(start, lift(x).shape[dim], 0)
+    return slice_axis(x, dim, first, first + count)
+
+
+@aten("select")
+def select(x: Array, dim: int, index: Size) -> Array:
+    if x.axis(dim) == x.time_axis:
+        if index == 0:
+            raise _FirstFrame(x, x.axis(dim))
+        raise not_streamable(
+            "keeps a single frame of the whole sequence",
+            "return every frame and keep the one you need yourself",
+        )
+    return narrow(x, dim, index, 1).squeeze(dim)
+
+
+@aten("split_with_sizes", "unsafe_split_with_sizes")
+def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Any]:
+    """A part that cannot stream is its refusal, which matters only if it is used."""
+    parts: list[Any] = []
+    for start, count in zip(itertools.accumulate([0, *sizes]), sizes, strict=False):
+        try:
+            parts.append(narrow(x, dim, start, count))
+        except Refusal as refusal:
+            parts.append(refusal)
+    return parts
+
+
+@aten("split", "unsafe_split")
+def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
+    if not isinstance(size, Sequence):
+        whole, rest = divmod(x.static_size(dim, "splits"), size)
+        size = [size] * whole + [rest] * bool(rest)
+    return split_with_sizes(x, size, dim)
+
+
+@aten("chunk", "unsafe_chunk")
+def chunk(x: Array, chunks: int, dim: int) -> list[Array]:
+    return split(x, -(-x.static_size(dim, "splits") // chunks), dim)
+
+
+@aten("unbind")
+def unbind(x: Array, dim: int) -> list[Array]:
+    return [select(x, dim, index) for index in range(x.static_size(dim, "loops"))]
+
+
+@aten("cat", "concat", "concatenate")
+def cat(operands: Sequence[Operand], dim: int) -> Array:
+    dtype = common_dtype(operands)
+    parts = [cast(x, dtype) for x in operands if not isinstance(x, np.ndarray) or x.size]
+    axis = parts[0].axis(dim)
+    if all(part.time_axis != axis for part in parts):
+        return join_static(parts, axis)
+    growing = [index for index, part in enumerate(parts) if length.rate(part.shape[axis]) > 0]
+    if len(growing) != 1:
+        raise not_streamable(
+            "puts one sequence after another", "join them on another axis, or use two streams"
+        )
+    x = parts[growing[0]]
+    for part in parts[growing[0] + 1 :]:
+        if (value := repeated_value(part)) is None:
+            raise unsupported("appends frames that differ from each other", "pad with one value")
+        x = pad_axis(x, axis, 0, part.shape[axis], float(value))
+    for part in reversed(parts[: growing[0]]):
+        value = repeated_value(part)
+        x = pad_axis(x, axis, part.shape[axis], 0, float(value or 0))
+        if value is None:
+            x = _overwrite_start(x.isolated(axis), axis, part)
+    return x
+
+
+def _overwrite_start(x: Array, axis: int, prefix: Array) -> Array:
+    count, at = prefix.static_size(axis, "prepends"), positions(x.frames)
+    return where(along(at < count, axis, x.rank), take(prefix, axis, at_most(at, count - 1)), x)
+
+
+@aten("stack")
+def stack(operands: Sequence[Operand], dim: int) -> Array:
+    return cat([lift(x).unsqueeze(dim) for x in operands], dim)
+
+
+def _assign_frames(x: Array, new: Array, axis: int, first: int, step: int) -> Array:
+    size, count, value = x.shape[axis], new.shape[axis], repeated_value(new)
+    if value is not None and isinstance(count, int):
+        at = arange(0, size, 1)
+        inside = logical_and(at >= first, at < first + count * step)
+    elif length.rate(count) * step == length.rate(size):
+        inside = shifted(filled([count * step], True, BOOL), 0, -first, size, 0.0)
+    else:
+        raise unsupported("assigns to single frames", "build the result with `torch.cat`")
+    if step > 1:
+        inside = logical_and(inside, eq(remainder(arange(0, size, 1), step), first % step))
+    if value is None:
+        new = shifted(_stretch(new, axis, step, inner=True), axis, -first, size, 0.0)
+    else:  # which needs no wait for a whole step
+        new = lift(np.asarray(value, x.dtype))
+    return where(along(inside, axis, x.rank), new, x)
+
+
+@aten("slice_scatter")
+def slice_scatter(
+    x: Operand, new: Operand, dim: int, start: Size | None, end: Size | None, step: int
+) -> Array:
+    x, new = lift(x), cast(new, x.dtype if isinstance(x, Array | np.ndarray) else np.dtype(float))
+    axis, size = x.axis(dim), x.shape[dim]
+    if length.same(new.shape[axis], size):
+        return new
+    if isinstance(size, Length):
+        return _assign_frames(x, new, axis, fixed_offset(_clamped(start, size, 0), "assigns"), step)
+    replaced = _static_range(size, start, end, step)
+    order = np.arange(size)
+    order[replaced] = size + np.arange(len(replaced))
+    return take(cat([x, new], axis), axis, lift(order))
+
+
+@aten("select_scatter")
+def select_scatter(x: Operand, new: Operand, dim: int, index: int) -> Array:
+    lift(x).static_size(dim, "assigns to one frame")
+    return slice_scatter(x, lift(new).unsqueeze(dim), dim, index, index + 1 or None, 1)
+
+
+@aten("diff")
+def diff(x: Array, order: int, dim: int, before: Operand | None, after: Operand | None) -> Array:
+    x = cat([part for part in (before, x, after) if part is not None], dim)
+    for _ in range(order):
+        x = slice_axis(x, dim, 1, None) - slice_axis(x, dim, None, -1)
+    return x
+
+
+@aten("pixel_shuffle")
+def pixel_shuffle(x: Array, factor: int) -> Array:
+    x = x.split(-3, -1, factor, factor)
+    return x.move(-3, -1).move(-4, -3).merge(-4, -3).merge(-2, -1)
+
+
+@aten("pixel_unshuffle")
+def pixel_unshuffle(x: Array, factor: int) -> Array:
+    x = x.split(-1, -1, factor).split(-3, -1, factor)
+    return x.move(-3, -4).move(-1, -3).merge(-5, -3)
+
+
+@aten("channel_shuffle")
+def channel_shuffle(x: Array, groups: int) -> Array:
+    return x.split(1, groups, -1).move(1, 2).merge(1, 2)
+
+
+_ONE_LINERS: dict[str, Any] = {
+    # The importer casts each result to the dtype that it had offline.
+    "alias clone contiguous detach lift_fresh_copy to _to_copy type_as": lambda x, *_: lift(x),
+    "view.default reshape _unsafe_view": lambda x, shape: x.reshape(shape),
+    "view_as reshape_as": lambda x, other: lift(x).reshape(other.shape),
+    "expand_as": lambda x, other: expand(x, other.shape),
+    "copy": lambda x, new, *_: expand(new, x.shape),
+    "flatten": lambda x, first, last: x.merge(first, last),
+    "unflatten": lambda x, dim, sizes: x.split(dim, *sizes),
+    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
+    "permute": lambda x, order: x.permute(order),
+    "t numpy_T": lambda x: x.permute(range(x.rank)[::-1]),
+    "mT": lambda x: transpose(x, -1, -2),
+}
+for _names, _respelling in _ONE_LINERS.items():
+    aten(*_names.split())(_respelling)

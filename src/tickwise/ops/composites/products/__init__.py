@@ -1,0 +1,1 @@
+"""Matrix products, sums and the normalisations made of them."""

@@ -1,0 +1,196 @@
+"""Recurrences along time or along a static axis: RNN, GRU, LSTM and running totals."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
+from tickwise.ir import INDEX, Tensor, constant
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, from_order, known_value, lift, wrap
+from tickwise.ops.builder import Builder, current
+from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.elementwise.activations import clamp, in_train_mode, logaddexp
+from tickwise.ops.composites.indexing.shapes import cat, chunk, select, stack
+from tickwise.ops.composites.products.linear import linear
+from tickwise.ops.composites.sliding.windows import repeated_value
+from tickwise.ops.table import aten
+
+Cell = Callable[..., Sequence[Array]]
+
+
+class FinalState(Refusal):
+    """What a recurrence over time holds after the last frame."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            NotStreamable,
+            "returns its final state, which is only known at the end",
+            "use its output sequence alone, as in `y, _ = rnn(x)`",
+        )
+
+
+def scan(cell: Cell, x: Array, initial: Sequence[Operand], reverse: bool = False) -> list[Array]:
+    """Run `cell(item, *carries) -> carries` along axis 0 of `x[steps, batch, features]`.
+
+    Each initial carry is `[batch, width]`. Returns every carry at every step.
+    """
+    over_time = x.time_axis == 0
+    x = x.isolated(0) if over_time else x
+    if x.time_axis == 2:
+        raise not_streamable("takes all time as its features", "put time on the sequence axis")
+    batch = [axis for axis in x.axes[1] if axis]
+    sizes = [size for size in x.factors(1) if isinstance(size, int)]
+    steps = [] if over_time else [x.axes[0]]
+    sequence = x.arrange([*steps, *([axis] for axis in batch), x.axes[2]])
+    carries = [_initial_tensor(lift(value), x, sizes) for value in initial]
+    if over_time and any(carry.frames is not None for carry in carries):
+        raise not_streamable("starts from a state that depends on all time", "use a fixed input")
+
+    with Builder(source=current().source).active() as builder:
+        item = Tensor(None, sequence.frame[len(steps) :], sequence.dtype)
+        inputs = [item, *(Tensor(None, carry.frame, carry.dtype) for carry in carries)]
+        results = cell(*(from_order(tensor, None) for tensor in inputs))
+        body = builder.graph(inputs, [result.in_order() for result in results])
+
+    numbers = iter(range(len(steps) + 1, len(sequence.frame)))
+    batch_axes = [next(numbers) if axis else 0 for axis in x.axes[1]]
+    axes = [[len(steps)], batch_axes, [len(sequence.frame)]]
+    return [wrap(y, axes) for y in primitives.scan(body, [sequence], carries, len(steps), reverse)]
+
+
+def _initial_tensor(value: Array, x: Array, sizes: Sequence[int]) -> Tensor:
+    width = value.static_size(1, "carries a state")
+    if (scalar := repeated_value(value)) is not None:
+        return constant(np.full((*sizes, width), scalar, value.dtype))
+    return value.split(0, *(n if isinstance(n, int) else -1 for n in x.factors(1))).in_order()
+
+
+def _running(x: Array, dim: int, start: np.ndarray, combine: Callable[..., Array]) -> Array:
+    """A scan that treats every other axis as one."""
+    dtype, moved = x.dtype, x.move(dim, 0)
+    if moved.time_axis:  # time joins the batch
+        moved = moved.move(moved.time_axis, 1)
+        flat = moved.unsqueeze(2).merge(2, -1)
+    else:
+        flat = moved.unsqueeze(1).merge(1, -1).unsqueeze(1)
+    initial = np.broadcast_to(start, (1, flat.static_size(2, "accumulates")))
+    (y,) = scan(lambda item, carry: [combine(carry, p.cast(item, start.dtype))], flat, [initial])
+    y = p.cast(y, dtype).reshape(moved.shape)
+    if x.time_axis is not None and x.time_axis != x.axis(dim):
+        y = y.move(1, x.move(dim, 0).time_axis or 0)
+    return y.move(0, dim)
+
+
+def _accumulate(x: Array, dim: int, start: int, combine: Callable[..., Array]) -> Array:
+    # PyTorch accumulates floats in float64 too.
+    x = x if x.dtype.kind == "f" else p.cast(x, INDEX)
+    return _running(x, dim, np.array(start, float if x.dtype.kind == "f" else INDEX), combine)
+
+
+def _extreme(x: Array, dim: int, start: float, combine: Callable[..., Array]) -> list[Array]:
+    if x.dtype.kind != "f":
+        raise unsupported("takes a running extreme of integers", "convert them with `.float()`")
+    return [_running(x, dim, np.array(start, x.dtype), combine)]
+
+
+aten("cumsum")(lambda x, dim, *_: _accumulate(x, dim, 0, p.add))
+aten("cumprod")(lambda x, dim, *_: _accumulate(x, dim, 1, p.mul))
+aten("logcumsumexp")(lambda x, dim: _running(x, dim, np.array(-np.inf), logaddexp))
+aten("cummax")(lambda x, dim: _extreme(x, dim, -np.inf, p.maximum))
+aten("cummin")(lambda x, dim: _extreme(x, dim, np.inf, p.minimum))
+
+
+@aten("prod.dim_int")
+def prod(x: Array, dim: int, keep: bool, *_: object) -> Array:
+    x.static_size(dim, "multiplies")
+    y = select(_accumulate(x, dim, 1, p.mul), dim, -1)
+    return y.unsqueeze(dim) if keep else y
+
+
+def _cell(
+    kind: str, weight: np.ndarray, bias: np.ndarray | None, projection: Operand | None
+) -> Cell:
+    """One step, given the input's share of the gates."""
+
+    def plain(gates: Array, hidden: Array) -> list[Array]:
+        total = linear(hidden, weight, bias) + gates
+        return [p.tanh(total) if kind == "rnn_tanh" else clamp(total, 0)]
+
+    def gru(gates: Array, hidden: Array) -> list[Array]:
+        own, given = chunk(linear(hidden, weight, bias), 3, -1), chunk(gates, 3, -1)
+        reset, update = (p.sigmoid(given[gate] + own[gate]) for gate in (0, 1))
+        new = p.tanh(given[2] + reset * own[2])
+        return [new + update * (hidden - new)]
+
+    def gru_reset_first(gates: Array, hidden: Array) -> list[Array]:
+        def own(state: Array, start: int, stop: int) -> Array:
+            rows = slice(start * width, stop * width)
+            return linear(state, weight[rows], None if bias is None else bias[rows])
+
+        width, given = weight.shape[1], chunk(gates, 3, -1)
+        opening = chunk(own(hidden, 0, 2), 2, -1)
+        reset, update = (p.sigmoid(given[gate] + opening[gate]) for gate in (0, 1))
+        new = p.tanh(given[2] + own(reset * hidden, 2, 3))
+        return [new + update * (hidden - new)]
+
+    def lstm(gates: Array, hidden: Array, memory: Array) -> list[Array]:
+        admit, keep, new, show = chunk(linear(hidden, weight, bias) + gates, 4, -1)
+        memory = p.sigmoid(keep) * memory + p.sigmoid(admit) * p.tanh(new)
+        hidden = p.sigmoid(show) * p.tanh(memory)
+        return [hidden if projection is None else linear(hidden, projection), memory]
+
+    cells: dict[str, Cell] = {"gru": gru, "gru_reset_first": gru_reset_first, "lstm": lstm}
+    return cells.get(kind, plain)
+
+
+@aten("recurrent")
+def recurrent(
+    kind: str,
+    x: Array,
+    initial: Sequence[Operand],
+    parameters: Sequence[Operand],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Array | Refusal]:
+    """The output sequence, then each final state."""
+    x = x.move(1, 0) if batch_first else x
+    if train and dropout > 0 and layers > 1:
+        raise in_train_mode("dropout makes the result random")
+    if bidirectional and x.time_axis == 0:
+        raise not_streamable("runs backwards over time", "use `bidirectional=False`")
+    directions = 1 + bidirectional
+    each = len(parameters) // (layers * directions)
+    finals: list[list[Array]] = []
+    for layer in range(layers):
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            own = [
+                known_value(w, "a weight") for w in parameters[index * each : (index + 1) * each]
+            ]
+            biases = own[2:4] if has_biases else [None, None]
+            cell = _cell(kind, own[1], biases[1], own[-1] if each % 2 else None)
+            starts = [_layer_state(lift(state), index, x) for state in initial]
+            states = scan(cell, linear(x, own[0], biases[0]), starts, reverse=direction == 1)
+            outputs.append(states[0])
+            if x.time_axis != 0:
+                finals.append([select(state, 0, direction - 1) for state in states])
+        x = cat(outputs, 2)
+    last: list[Array | Refusal] = [stack(states, 0) for states in zip(*finals, strict=True)]
+    return [x.move(0, 1) if batch_first else x, *(last or [FinalState()] * len(initial))]
+
+
+def _layer_state(states: Array, index: int, x: Array) -> Operand:
+    if (scalar := repeated_value(states)) is not None:
+        return np.full((1, states.static_size(2, "carries a state")), scalar, x.dtype)
+    return p.cast(select(states, 0, index), x.dtype)
+
+
+for _kind in ("gru", "rnn_tanh", "rnn_relu"):
+    aten(f"{_kind}.input")(lambda x, h, *rest, kind=_kind: recurrent(kind, x, [h], *rest))
+aten("lstm.input")(lambda *arguments: recurrent("lstm", *arguments))

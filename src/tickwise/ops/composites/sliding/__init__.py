@@ -1,0 +1,1 @@
+"""Ops that slide a window along time or along a static axis."""

@@ -1,0 +1,114 @@
+"""Frames at computed indices: other spellings of `unfold`, resampling and overlap-add."""
+
+import numpy as np
+
+from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.ir import Size, Tensor, Window, length
+from tickwise.ops import primitives
+from tickwise.ops.array import Array, Operand, lift
+from tickwise.ops.builder import current
+from tickwise.ops.composites.attention.masks import PairMask
+from tickwise.ops.composites.elementwise.pointwise import CAST, add
+from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.sliding.resample import copy_frames, shift_of
+from tickwise.ops.composites.sliding.windows import shifted, windows
+from tickwise.ops.composites.spectral.stft import overlap_add
+from tickwise.ops.table import aten
+
+_LEAST_PROBE_FRAMES = 1 << 16
+_SHORT_FRAMES = 8
+
+
+def _irregular() -> Refusal:
+    return not_streamable(
+        "picks frames from all of time", "index with `start + step * arange(n)`, or slice"
+    )
+
+
+def _as_line(index: Tensor) -> tuple[int, np.ndarray]:
+    """`step` and `offsets`, where frame `j` of the index is `j * step + offsets`."""
+    if index.value is not None and index.dtype.kind == "i":
+        return 0, index.value[0]
+    node = current().producers.get(index)
+    if node is None or index.dtype.kind != "i":
+        raise _irregular()
+    match node.op, [_as_line(x) for x in node.inputs]:
+        case (primitives.POSITION, []):
+            return 1, np.zeros((), int)
+        case ("add", [(a, first), (b, second)]):
+            return a + b, first + second
+        case ("sub", [(a, first), (b, second)]):
+            return a - b, first - second
+        case ("mul", [(step, offsets), (0, by)] | [(0, by), (step, offsets)]) if np.ptp(by) == 0:
+            return step * int(by.flat[0]), offsets * by
+        case (primitives.RESHAPE, [(step, offsets)]):
+            return step, offsets.reshape(index.frame)
+        case (primitives.TRANSPOSE, [(step, offsets)]):
+            return step, offsets[None].transpose(node.attrs["order"])[0, ...]
+        case (primitives.WINDOW, [(step, offsets)]) if node.attrs["window"].fill is None:
+            window = node.attrs["window"]
+            taps = step * (window.start + window.dilation * np.arange(window.size))
+            return step * window.stride, np.add.outer(taps, offsets).reshape(index.frame)
+        case (op, [(step, offsets)]) if op in (primitives.EXPAND, primitives.REPEAT, CAST):
+            return step, np.broadcast_to(offsets, index.frame)
+    raise _irregular()
+
+
+def take_frames(x: Array, axis: int, index: Array) -> Array:
+    """Replace the time axis by the axes of an index that moves along it at an even pace."""
+    step, offsets = _as_line(index.tensor)
+    if step <= 0 or offsets.min() < 0:
+        raise _irregular()
+    first, reach = int(offsets.min()), int(np.ptp(offsets))
+    gap = int(np.gcd.reduce((offsets - first).ravel())) or 1
+    window, count = Window(reach // gap + 1, step, gap, first), index.frames
+    spare = x.shape[axis] - first - (count - 1) * step - window.span
+    current().require(spare, "enough frames for its indices", too_short=True)
+    y, taps = windows(x, axis, window, count), (offsets - first) // gap
+    if np.array_equal(taps.ravel(), np.arange(window.size)):
+        y = y.split(-1, *taps.shape)
+    else:
+        y = take(y, x.rank, lift(taps))
+    # The index's own axes are now `axis`, for its time, and the last ones.
+    sources = [y.axes[axis], *y.axes[x.rank :]]
+    replaced = [sum((sources[physical] for physical in group), ()) for group in index.axes]
+    return Array(y.tensor, (*y.axes[:axis], *replaced, *y.axes[axis + 1 : x.rank]))
+
+
+@aten("index_add")
+def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: float) -> Array:
+    """Only as an overlap-add: runs of neighbouring frames that start at an even pace."""
+    x, index, source = lift(x), lift(index), lift(source)
+    axis = x.axis(dim)
+    step, offsets = _as_line(index.tensor) if index.time_axis == 0 else (0, np.zeros(()))
+    in_order = index.axes == (tuple(range(offsets.ndim + 1)),)
+    first, run = int(offsets.min()), offsets.size
+    if step <= 0 or not in_order or (offsets.ravel() != first + np.arange(run)).any():
+        raise unsupported("adds at indices that are no overlap-add on time", "use `F.fold`")
+    added = overlap_add(source.move(axis, -1).split(-1, index.frames, run), step).move(-1, axis)
+    added = shifted(added, axis, -first, x.shape[axis], 0.0)
+    return add(x, added if alpha == 1 else added * alpha)
+
+
+def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:
+    """Frames at `count` indices that depend on the length alone, and are clamped at both ends."""
+    x = x.isolated(axis)
+    size, factor = x.frames, length.rate(count) / x.frames.rate
+    if factor <= 0:
+        raise _irregular()
+    long = length.longest_total(size, max(_LEAST_PROBE_FRAMES, 4 * index.largest_number))
+    sources = index.at(long).ravel()
+    middle = np.arange(len(sources) // 4, len(sources) // 2 + 1)
+    first, shift = int(sources[0]), shift_of(sources[middle], middle, factor)
+    if not 0 <= first < _SHORT_FRAMES:
+        raise _irregular()
+    short = [length.shortest_total(size, first + n + 1) for n in range(_SHORT_FRAMES)]
+    for total in (long, *short):
+        at = np.arange(length.value_at(count, total))
+        even = (at * factor.denominator + shift) // factor.numerator
+        last = length.value_at(size, total) - 1
+        if len(at) and not np.array_equal(index.at(total).ravel(), even.clip(first, last)):
+            raise _irregular()
+    current().require(size - first - 1, f"at least {first + 1} frames")
+    x = shifted(x, axis, first, size - first)
+    return copy_frames(x, axis, factor, shift - first * factor.numerator, count)

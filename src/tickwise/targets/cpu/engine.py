@@ -1,0 +1,269 @@
+"""Builds a step graph for each use, and calls the result."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tickwise.ir import Tensor
+from tickwise.plan.arena import ALIGNMENT, aligned
+from tickwise.stream.streamify import StepGraph
+from tickwise.targets.cpu import compiler, target
+from tickwise.targets.cpu.emit import generate
+from tickwise.targets.cpu.layout import SLACK
+from tickwise.targets.cpu.memory import address, allocate
+from tickwise.targets.cpu.places import Buffer
+from tickwise.targets.cpu.target import Batch
+from tickwise.targets.cpu.team import Team
+from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use
+from tickwise.targets.locks import new_lock
+
+_WORTH_A_BUILD = 50_000_000  # multiply-adds in one call
+_HUGE_WEIGHTS = 256 << 10
+_HUGE_SCRATCH = 1 << 20
+_SHORTCUT_BYTES = 4 << 20
+_SLAB_BYTES = 64 << 20
+_CALL_FIELDS = 9  # of `tw_call` in call.h
+
+
+class Build:
+    """A loaded library and its packed weights."""
+
+    def __init__(
+        self, program: StepGraph, batch: Batch, limit: int | None, profile: bool = False
+    ) -> None:
+        found = compiler.find_compiler()
+        generated = generate(program, found.target, batch, limit, profile)
+        self.program, self.layout = program, generated.layout
+        self.kernels = [
+            KernelInfo(tuple(dict.fromkeys(node.source for node in call.nodes)), call.note)
+            for call in generated.calls
+        ]
+        self.history_bytes = collections.Counter[str]()
+        for node, nbytes in generated.state_bytes.items():
+            self.history_bytes[node.source] += nbytes
+        self.queues, self.variables = generated.queues, generated.variables
+        self.library = compiler.load(found, generated.source)
+        self.library.tw_advance.restype = ctypes.c_int64
+        self.weights = allocate(self.layout.weight_bytes, "the weights", _HUGE_WEIGHTS)
+        generated.layout.pack_weights(self.weights)
+
+
+class NativeEngine:
+    def __init__(self, program: StepGraph, chunk_units: int | None, limit: int | None) -> None:
+        self._program, self._limit = program, limit
+        self._batch = target.for_stream(program, chunk_units)
+        self._builds: dict[Batch, Build] = {}
+        self._lock = new_lock()
+        self._main = self._build(self._batch)
+
+    def _build(self, batch: Batch) -> Build:
+        with self._lock:
+            if batch not in self._builds:
+                self._builds[batch] = Build(self._program, batch, self._limit)
+            return self._builds[batch]
+
+    @property
+    def state_bytes(self) -> int:
+        return self._main.layout.state_bytes
+
+    @property
+    def kernels(self) -> Sequence[KernelInfo]:
+        return self._main.kernels
+
+    def history_bytes(self, source: str) -> int:
+        return self._main.history_bytes[source]
+
+    def states(self, use: Use, units: int = 0) -> NativeStates:
+        program, batch = self._program, self._batch
+        if use == "pool":
+            batch = target.for_pool(program, batch)
+        elif use == "long input":
+            ticks, longer = units // program.timing.tick, target.for_long_input(program)
+            work = ticks * target.multiply_adds(program.step)
+            if (
+                longer.ticks >= 4 * batch.ticks < ticks
+                and batch.ticks < 24
+                and work > _WORTH_A_BUILD
+            ):
+                batch = longer
+        return NativeStates(self._build(batch))
+
+    def profiling_states(self) -> NativeStates:
+        return NativeStates(Build(self._program, self._batch, self._limit, profile=True))
+
+    def convert(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
+        if not isinstance(array, np.ndarray):
+            half = array.is_floating_point() and array.element_size() < 4
+            array = (array.float() if half else array).numpy(force=True)
+        return np.asarray(array, dtype)
+
+    def join(self, arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
+        return np.concatenate(arrays, axis)
+
+
+class NativeStates:
+    """Slots in slabs that never move. A handle is the address of a slot."""
+
+    def __init__(self, build: Build) -> None:
+        self.build = build
+        self.profile = np.zeros(len(build.kernels), np.uint64)  # cycles, in a profiling build
+        # An odd number of cache lines, so that one field of many streams spreads over the cache.
+        self._stride = (aligned(build.layout.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
+        self._slabs: list[np.ndarray] = []
+        self._free: list[int] = []
+
+    def acquire(self) -> int:
+        if not self._free:
+            held = sum(slab.nbytes for slab in self._slabs)
+            nbytes = max(1, min(held, _SLAB_BYTES) // self._stride) * self._stride
+            purpose = f"the state of stream {held // self._stride + 1:,}"
+            slab = allocate(nbytes, purpose, beside=held)
+            self._slabs.append(slab)
+            self._free += reversed(range(address(slab), address(slab) + slab.nbytes, self._stride))
+        return self._free.pop()
+
+    def release(self, handle: int) -> None:
+        self._free.append(handle)
+
+    def received(self, handle: int) -> int:
+        return ctypes.c_int64.from_address(handle).value
+
+    def save(self, handle: int) -> bytes:
+        return ctypes.string_at(handle, self.build.layout.state_bytes)
+
+    def load(self, handle: int, saved: bytes) -> None:
+        assert len(saved) == self.build.layout.state_bytes
+        ctypes.memmove(handle, saved, len(saved))
+
+    def _frames(self, handle: int, buffer: Buffer, x: Tensor) -> np.ndarray:
+        """A view of one buffer of a stream, as frames like those of `x`."""
+        start = handle + self.build.layout.offsets[buffer]
+        memory = (ctypes.c_char * buffer.nbytes).from_address(start)
+        return np.frombuffer(memoryview(memory), x.dtype).reshape(-1, *x.frame)
+
+    def _queues(self, handle: int) -> list[np.ndarray]:
+        pairs = zip(self.build.queues, self.build.program.inputs, strict=True)
+        return [self._frames(handle, queue, x) for queue, x in pairs]
+
+    def _variables(self, handle: int) -> Iterator[tuple[Tensor, np.ndarray, Any]]:
+        """Each variable with its buffer, and the index that picks it from there."""
+        program, buffers = self.build.program, self.build.variables
+        ticks_run = program.next_tick(self.received(handle)) - program.timing.first_tick
+        for x in program.carries:
+            yield x, self._frames(handle, buffers[x], x), 0
+        for past, x in (node.inputs for node in program.histories):
+            ring = self._frames(handle, buffers[past], past)
+            head = ticks_run * x.rows % len(ring)  # as in `tw_ring_of`
+            yield past, ring, (head + np.arange(past.rows)) % len(ring)
+
+    def read(self, handle: int) -> Held:
+        variables = {x: frames[index] for x, frames, index in self._variables(handle)}
+        return Held(self.received(handle), self._queues(handle), variables)
+
+    def write(self, handle: int, held: Held) -> None:
+        clock = (ctypes.c_int64 * 2).from_address(handle)  # the start of a `tw_clock`
+        clock[:] = [held.received, self.build.program.next_tick(held.received)]
+        for queue, waiting in zip(self._queues(handle), held.queues, strict=True):
+            queue[: len(waiting)] = waiting
+        for x, frames, index in self._variables(handle):
+            frames[index] = held.variables[x]
+
+    def worker(self, threads: int = 1) -> NativeWorker:
+        return NativeWorker(self, threads)
+
+
+class NativeWorker:
+    def __init__(self, states: NativeStates, threads: int) -> None:
+        self._states, self._build = states, states.build
+        self._program = states.build.program
+        library, nbytes = self._build.library, self._build.layout.scratch_bytes
+        self._scratch, *others = (allocate(nbytes, "a step", _HUGE_SCRATCH) for _ in range(threads))
+        self._push: Callable[[object], int] = (
+            Team(library, others).advance if others else library.tw_advance
+        )
+        self._shared = [
+            address(array) for array in (self._build.weights, self._scratch, states.profile)
+        ]
+        self._staging: list[np.ndarray] = []
+
+    def start(self, handle: int, fixed: Sequence[np.ndarray]) -> None:
+        fixed = [np.ascontiguousarray(x) for x in fixed]
+        pointers = (ctypes.c_void_p * len(fixed))(*map(address, fixed))
+        self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:2], handle)), pointers)
+
+    def _bind(
+        self,
+        handles: np.ndarray,
+        units: np.ndarray | None,
+        arrays: Sequence[np.ndarray],
+        frames: np.ndarray,
+    ) -> ctypes.Array[ctypes.c_uint64]:
+        """A `tw_call`, followed by its table of inputs and outputs."""
+        call = (ctypes.c_uint64 * (_CALL_FIELDS + len(arrays)))()
+        table = ctypes.addressof(call) + 8 * _CALL_FIELDS
+        outputs = table + 8 * (len(arrays) - frames.shape[1])
+        counts = 0 if units is None else address(units)
+        call[:] = [
+            *self._shared,
+            len(handles),
+            address(handles),
+            counts,
+            table,
+            outputs,
+            address(frames),
+            *map(address, arrays),
+        ]
+        return call
+
+    def _room(self, streams: int, units: int) -> list[int]:
+        """Enough frames for each output, when some streams get `units` between them."""
+        program, tick = self._program, self._program.timing.tick
+        ticks = (units + streams * (tick - 1)) // tick
+        pairs = zip(program.step.outputs, program.output_delays, strict=True)
+        return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
+
+    def advance(
+        self, handles: np.ndarray, inputs: Sequence[np.ndarray], units: np.ndarray | None
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        program = self._program
+        if units is None:
+            tails = [program.tail(self._states.received(int(handle))) for handle in handles]
+            room = np.sum(tails, axis=0).tolist()
+        else:
+            room = self._room(len(handles), len(inputs[0]) // program.input_rates[0])
+        outputs = [
+            np.empty((n, *y.frame), y.dtype)
+            for n, y in zip(room, program.step.outputs, strict=True)
+        ]
+        frames = np.empty((len(handles), len(outputs)), np.int64)
+        arrays = [*map(np.ascontiguousarray, inputs), *outputs]
+        run = self._build.library.tw_advance if units is None else self._push
+        if run(self._bind(handles, units, arrays, frames)) == PAST_LIMIT:
+            raise AssertionError("the runtime let a stream pass its limit")
+        return [
+            y[:count] for y, count in zip(outputs, frames.sum(axis=0).tolist(), strict=True)
+        ], frames
+
+    def shortcut(self, streams: int, units: int) -> Shortcut | None:
+        program = self._program
+        tensors = (program.inputs[0], program.step.outputs[0])
+        sizes = [streams * units * program.input_rates[0], streams * self._room(1, units)[0]]
+        needs = list(zip(sizes, tensors, strict=True))
+        if max(n * x.nbytes // x.rows for n, x in needs) > _SHORTCUT_BYTES:
+            return None
+        if not self._staging or any(map(operator.gt, sizes, map(len, self._staging))):
+            self._staging = [np.empty((2 * n, *x.frame), x.dtype) for n, x in needs]
+        source, result = (buffer[:n] for buffer, n in zip(self._staging, sizes, strict=True))
+        handles, counts = np.zeros(streams, np.uint64), np.full(streams, units, np.int64)
+        frames = np.zeros((streams, 1), np.int64)
+        call = self._bind(handles, counts, [source, result], frames)
+        run = functools.partial(self._push, ctypes.byref(call))
+        vars(run)["counts"] = counts  # the call holds only its address
+        return Shortcut(handles, source, run, result, frames)
