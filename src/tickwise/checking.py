@@ -131,7 +131,7 @@ def compare(
 def _trials(program: Program, example: Example, choices: random.Random) -> Iterator[Example]:
     """The example itself, then other lengths, some beyond the receptive field."""
     interface = program._interface
-    tick, limit = interface.program.timing.tick, interface.model.limit
+    tick, limit = interface.machine.timing.tick, interface.model.limit
     reach = max(program.receptive_field or 0, program.lookahead) // example.rates[0]
     longest = min(max(2 * example.total, reach + 8 * tick), limit.total if limit else 1 << 62)
     if example.total <= longest:

@@ -75,9 +75,9 @@ def bench(
         )
     program = loaded.program()
     interface, sample_rate = program._interface, program._sample_rate
-    rates, limit = interface.program.input_rates, interface.model.limit
+    rates, limit = interface.machine.input_rates, interface.model.limit
     chunk = program._options.chunk if isinstance(loaded, models.Saved) else request.chunk
-    units = -(-chunk // rates[0]) if chunk else interface.program.timing.tick
+    units = -(-chunk // rates[0]) if chunk else interface.machine.timing.tick
     example = loaded.example if isinstance(loaded, models.Source) else examples.of(program)
     pairs = [
         (ports.as_flavour(x, None).astype(port.dtype).reshape(x.shape), port.time_axis)

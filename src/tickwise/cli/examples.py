@@ -41,7 +41,7 @@ def filled(shape: Sequence[int], dtype: np.dtype[Any] = FLOAT, valid: range | No
 def of(program: Program) -> tuple[np.ndarray, ...]:
     """For each of a program's inputs."""
     interface = program._interface
-    limit, rates = interface.model.limit, iter(interface.program.input_rates)
+    limit, rates = interface.model.limit, iter(interface.machine.input_rates)
     most = None if limit is None else limit.total
     units = length(max(math.prod(port.frame) for port in interface.streamed), most)
     return tuple(

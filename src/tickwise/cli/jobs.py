@@ -44,7 +44,7 @@ class Plan:
     @functools.cached_property
     def ratios(self) -> list[Fraction]:
         """Each output's frames per input frame."""
-        step = self.program._interface.program
+        step = self.program._interface.machine
         return [Fraction(y.rows, step.inputs[0].rows) for y in step.step.outputs]
 
     @functools.cached_property

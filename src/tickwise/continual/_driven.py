@@ -155,7 +155,7 @@ class Captured(Driven):
         return program
 
     def _note_timing(self, program: Program) -> None:
-        steps, graph = 1 / program.ratio, program._interface.program
+        steps, graph = 1 / program.ratio, program._interface.machine
         field = program.receptive_field or 1
         uses_clock = any(graph.step.inputs[0] in node.inputs for node in graph.step.nodes)
         vars(self).update(

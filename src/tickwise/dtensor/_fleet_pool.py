@@ -77,7 +77,7 @@ class FleetPool(Pool):
         return self._stacked(map(leaves, results))
 
     def _due(self, age: int, units: int) -> tuple[int, ...]:
-        emitted = self._interface.program.emitted
+        emitted = self._interface.machine.emitted
         return tuple(np.subtract(emitted(age + units), emitted(age)).tolist())
 
     def _stacked(self, streams: Iterable[Sequence[Any]]) -> list[np.ndarray]:
@@ -90,7 +90,7 @@ class FleetPool(Pool):
         """Raises if a stream cannot end here."""
         interface = self._interface
         ends = (age if interface.has_tail(age) else 0 for age in set(self._ages()))
-        return {tuple(interface.program.tail(age)) for age in ends}
+        return {tuple(interface.machine.tail(age)) for age in ends}
 
     def _flush_all(self) -> list[np.ndarray]:
         self._clock = None

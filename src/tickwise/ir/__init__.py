@@ -1,6 +1,7 @@
 """The one intermediate representation. It depends on NumPy alone."""
 
-from tickwise.ir.graph import BOOL, FLOAT, INDEX, Graph, Kind, Node, Tensor, constant
+from tickwise.ir.dtypes import BOOL, FLOAT, INDEX
+from tickwise.ir.graph import Graph, Kind, Node, Role, Tensor, constant
 from tickwise.ir.length import TIME, Length, Size
 from tickwise.ir.window import Fill, Window
 
@@ -14,6 +15,7 @@ __all__ = [
     "Kind",
     "Length",
     "Node",
+    "Role",
     "Size",
     "Tensor",
     "Window",

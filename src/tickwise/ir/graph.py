@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tickwise.ir.length import Size
-
-FLOAT = np.dtype(np.float32)
-INDEX = np.dtype(np.int64)
-BOOL = np.dtype(np.bool_)
 
 
 class Kind(enum.Enum):
@@ -32,6 +28,7 @@ class Tensor:
     dtype: np.dtype[Any]
     kind: Kind = Kind.INTERMEDIATE
     value: np.ndarray | None = field(default=None, repr=False)  # constants only, with axis 0
+    name: str = ""  # of a weight or a variable, as its user knows it
 
     @property
     def frame_size(self) -> int:
@@ -57,16 +54,42 @@ class Tensor:
         return first.item()
 
 
-def constant(frame_value: np.ndarray) -> Tensor:
-    return Tensor(None, frame_value.shape, frame_value.dtype, Kind.CONSTANT, frame_value[None])
+def constant(value: np.ndarray, name: str = "") -> Tensor:
+    return Tensor(None, value.shape, value.dtype, Kind.CONSTANT, value[None], name)
+
+
+class Role(enum.Enum):
+    """What passes need to know about an op that they do not know by name."""
+
+    POINTWISE = enum.auto()
+    VIEW = enum.auto()  # the same elements at other indices
+    JOIN = enum.auto()  # its inputs side by side
+    TILED = enum.auto()  # computed in registers, so pointwise ops can follow before the store
+    OPAQUE = enum.auto()  # any other function
+    TIME = enum.auto()  # its output has other frames than its input; streamify replaces it
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node does. The fields of a subclass are its attributes; see `ops.primitives`."""
+
+    name: ClassVar[str]
+    role: ClassVar[Role] = Role.OPAQUE
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @property
+    def bodies(self) -> list[Graph]:
+        return [value for value in vars(self).values() if isinstance(value, Graph)]
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    op: str
+    op: Op
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    attrs: Mapping[str, Any]
     source: str  # the path of the user's module
 
     @property
@@ -92,6 +115,13 @@ class Graph:
                 kept.append(node)
         return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
 
+    def walk(self) -> Iterator[Node]:
+        """Every node, also those within bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.op.bodies:
+                yield from body.walk()
+
     def readers(self) -> dict[Tensor, list[Node]]:
         found: dict[Tensor, list[Node]] = {}
         for node in self.nodes:
@@ -105,31 +135,51 @@ class Graph:
         for node in self.nodes:
             for tensor in node.inputs:
                 if tensor.kind is Kind.INTERMEDIATE and tensor not in ready:
-                    raise AssertionError(f"{node.op} in {node.source} reads {tensor} too early")
+                    raise AssertionError(f"{node.op.name} in {node.source} reads too early")
             if ready.intersection(node.outputs):
-                raise AssertionError(f"{node.op} in {node.source} writes a tensor again")
+                raise AssertionError(f"{node.op.name} in {node.source} writes a tensor again")
             ready.update(node.outputs)
-            if "body" in node.attrs:
-                node.attrs["body"].verify()
+            for body in node.op.bodies:
+                body.verify()
         if any(t.kind is Kind.INTERMEDIATE and t not in ready for t in self.outputs):
             raise AssertionError("an output has no producer")
 
     def __str__(self) -> str:
-        numbers: dict[Tensor, int] = {}
+        return "\n".join(Printer().graph(self))
 
-        def name(tensor: Tensor) -> str:
-            return f"{tensor.kind.value[0]}{numbers.setdefault(tensor, len(numbers))}"
 
-        def typed(tensor: Tensor) -> str:
-            sizes = ", ".join(map(str, (tensor.frames or "-", *tensor.frame)))
-            return f"{name(tensor)}: {tensor.dtype}[{sizes}]"
+class Printer:
+    """Writes graphs for people. Within one printer, a tensor keeps its label."""
 
-        lines = [f"graph({', '.join(map(typed, self.inputs))}):"]
-        for node in self.nodes:
-            options = [f"{key}={value}" for key, value in node.attrs.items() if key != "body"]
-            arguments = ", ".join([*map(name, node.inputs), *options])
-            results = ", ".join(map(typed, node.outputs))
-            lines.append(f"  {results} = {node.op}({arguments})  # {node.source}")
-            if "body" in node.attrs:
-                lines += [f"    {line}" for line in str(node.attrs["body"]).splitlines()]
-        return "\n".join([*lines, f"  return {', '.join(map(name, self.outputs))}"])
+    def __init__(self) -> None:
+        self._labels: dict[Tensor, str] = {}
+
+    def label(self, x: Tensor) -> str:
+        """A weight's name or only value, else a number after the first letter of its kind."""
+        if x not in self._labels:
+            known = x.name or ("" if x.scalar is None else str(x.dtype.type(x.scalar)))
+            self._labels[x] = known or f"{x.kind.value[0]}{len(self._labels)}"
+        return self._labels[x]
+
+    def labels(self, tensors: Iterable[Tensor]) -> str:
+        return ", ".join(map(self.label, tensors))
+
+    def typed(self, tensors: Iterable[Tensor]) -> str:
+        def sizes(x: Tensor) -> str:
+            return ", ".join(map(str, ("-" if x.frames is None else x.frames, *x.frame)))
+
+        return ", ".join(f"{self.label(x)}: {x.dtype}[{sizes(x)}]" for x in tensors)
+
+    def node(self, node: Node) -> str:
+        attributes = node.op.attributes.items()
+        options = [f"{key}={value}" for key, value in attributes if not isinstance(value, Graph)]
+        arguments = ", ".join([*map(self.label, node.inputs), *options])
+        return f"{self.typed(node.outputs)} = {node.op.name}({arguments})  # {node.source}"
+
+    def graph(self, graph: Graph, title: str = "graph") -> Iterator[str]:
+        yield f"{title}({self.typed(graph.inputs)}):"
+        for node in graph.nodes:
+            yield f"  {self.node(node)}"
+            for body in node.op.bodies:
+                yield from (f"    {line}" for line in self.graph(body, "body"))
+        yield f"  return {self.labels(graph.outputs)}"

@@ -21,6 +21,14 @@ class Window:
     def span(self) -> int:
         return (self.size - 1) * self.dilation + 1
 
+    @property
+    def last_tap(self) -> int:
+        """How far past `j * stride` window `j` has to wait."""
+        reach = self.start + self.span - 1
+        if self.start < 0 and self.fill == "reflect":
+            return max(reach, -self.start)
+        return max(reach, 0) if self.start < 0 and self.fill == "replicate" else reach
+
     def count(self, entries: Any, right: Any = 0) -> Any:
         """How many whole windows fit on an axis that has `right` entries of padding."""
         return (entries + right - self.start - self.span) // self.stride + 1

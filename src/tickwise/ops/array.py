@@ -15,9 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import Length, Size, Tensor, Window, constant
+from tickwise.ir import Length, Size, Tensor, Window
 from tickwise.ops import primitives
-from tickwise.ops.builder import current
+from tickwise.ops.builder import current, weight
 from tickwise.ops.table import ATEN
 
 Axes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -195,7 +195,7 @@ def lift(value: Operand) -> Array:
         return value
     if isinstance(value, Length):
         raise length_as_value()
-    return from_order(constant(np.asarray(value)), None)
+    return from_order(weight(np.asarray(value)), None)
 
 
 def along(values: Operand, axis: int, rank: int) -> Array:

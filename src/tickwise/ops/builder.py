@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from tickwise.errors import not_streamable
-from tickwise.ir import Graph, Length, Node, Size, Tensor, length
+from tickwise.ir import Graph, Length, Node, Size, Tensor, constant, length
+from tickwise.ir.graph import Op
 from tickwise.ir.model import Limit, Requirement
 
 _CURRENT: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
@@ -28,6 +29,7 @@ class Builder:
     remembers_all: bool = False
     index_ranges: dict[Tensor, range] = field(default_factory=dict)
     _known: dict[Hashable, Tensor] = field(default_factory=dict)
+    _names: dict[int, tuple[weakref.ref[np.ndarray], str]] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Builder]:
@@ -37,19 +39,31 @@ class Builder:
         finally:
             _CURRENT.reset(token)
 
-    def add(
-        self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **attrs: Any
-    ) -> None:
-        node = Node(op, tuple(inputs), tuple(outputs), attrs, self.source)
+    def for_body(self) -> Builder:
+        """A builder for the body of a node that this one is about to add."""
+        return Builder(source=self.source, _names=self._names)
+
+    def name(self, array: np.ndarray, name: str) -> None:
+        """Have each constant that is a view of this array carry the name."""
+        owner = _owner(array)
+        self._names[id(owner)] = weakref.ref(owner), name
+
+    def name_of(self, array: np.ndarray) -> str:
+        owner = _owner(array)
+        named, name = self._names.get(id(owner), (None, ""))
+        return name if named is not None and named() is owner else ""
+
+    def add(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        node = Node(op, tuple(inputs), tuple(outputs), self.source)
         self.nodes.append(node)
         self.producers.update(dict.fromkeys(outputs, node))
 
-    def emit(self, op: str, inputs: Sequence[Tensor], output: Tensor, **attrs: Any) -> Tensor:
+    def emit(self, op: Op, inputs: Sequence[Tensor], output: Tensor) -> Tensor:
         """Add a node, unless an equal one exists; return its output."""
         operands = tuple(_identity(tensor) for tensor in inputs)
-        key = (op, operands, output.frames, output.frame, output.dtype, repr(attrs))
+        key = (repr(op), operands, output.frames, output.frame, output.dtype)
         if key not in self._known:
-            self.add(op, inputs, [output], **attrs)
+            self.add(op, inputs, [output])
             self._known[key] = output
         return self._known[key]
 
@@ -88,5 +102,18 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor
 
 
+def _owner(array: np.ndarray) -> np.ndarray:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
 def current() -> Builder:
     return _CURRENT.get()
+
+
+def weight(value: np.ndarray, name: str = "") -> Tensor:
+    """A constant. Without a `name`, it takes that of the array that it is a view of."""
+    if (builder := _CURRENT.get(None)) is not None:
+        if name:
+            builder.name(value, name)
+        name = builder.name_of(value)
+    return constant(value, name)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from tickwise.ir import BOOL, FLOAT, Graph, Node, Tensor
-from tickwise.ops import primitives
-from tickwise.ops.composites.elementwise.pointwise import CAST
-from tickwise.ops.table import PRIMITIVES, Role, role_of
+from tickwise.ir import BOOL, FLOAT, Graph, Node, Role, Tensor
+from tickwise.ops.primitives.pointwise import Pointwise
+from tickwise.ops.primitives.views import Reshape
 
 _MOST_MEMBERS = 96  # keeps each generated function small
 
@@ -23,7 +22,7 @@ class Group:
 
 
 def is_view(node: Node) -> bool:
-    return role_of(node.op) is Role.VIEW or node.op == primitives.TAPS
+    return node.op.role is Role.VIEW
 
 
 def extent(x: Tensor) -> tuple[int, ...]:
@@ -33,19 +32,12 @@ def extent(x: Tensor) -> tuple[int, ...]:
 
 def renames(node: Node) -> bool:
     """Whether a node only adds or drops axes of size 1."""
-    return node.op == primitives.RESHAPE and extent(node.inputs[0]) == extent(node.output)
+    return isinstance(node.op, Reshape) and extent(node.inputs[0]) == extent(node.output)
 
 
 def runs_on_lanes(node: Node) -> bool:
     """Whether a pointwise node has a vector form for its dtypes."""
-    dtypes = {x.dtype for x in (*node.inputs, node.output)}
-    if node.op == CAST:
-        return dtypes == {FLOAT, BOOL}
-    on_masks = node.op.startswith("logical") or node.op == "where"
-    operands = {x.dtype for x in node.inputs}
-    return bool(PRIMITIVES[node.op].vector) and (
-        dtypes <= {FLOAT, BOOL} if on_masks else operands == {FLOAT}
-    )
+    return isinstance(node.op, Pointwise) and node.op.has_vector_form(node)
 
 
 def fuse(graph: Graph) -> list[Group]:
@@ -65,9 +57,7 @@ class _Fuser:
 
     def run(self) -> list[Group]:
         for node in self.graph.nodes:
-            if role_of(node.op) is Role.POINTWISE or (
-                renames(node) and node.inputs[0] in self.waiting
-            ):
+            if node.op.role is Role.POINTWISE or (renames(node) and node.inputs[0] in self.waiting):
                 self.add_pointwise(node)
             elif is_view(node):
                 self.add_view(node)
@@ -85,7 +75,7 @@ class _Fuser:
     def settle(self, nodes: list[Node], index: int) -> None:
         for node in nodes:
             self.ready.update(dict.fromkeys(node.outputs, index))
-            if role_of(node.op) in (Role.POINTWISE, Role.TILED) or renames(node):
+            if node.op.role in (Role.POINTWISE, Role.TILED) or renames(node):
                 self.in_registers.update(node.outputs)
 
     def add_view(self, node: Node) -> None:
@@ -126,7 +116,9 @@ class _Fuser:
         if group.head is None:
             return on_lanes == runs_on_lanes(group.tail[0])
         on_lanes = on_lanes and group.head.output.dtype == FLOAT
-        return on_lanes and not any(PRIMITIVES[member.op].costly for member in bundle)
+        return on_lanes and not any(
+            isinstance(member.op, Pointwise) and member.op.costly for member in bundle
+        )
 
     def can_wait(self, bundle: list[Node]) -> bool:
         y = bundle[-1].output
@@ -134,7 +126,7 @@ class _Fuser:
             (reader,) = self.readers[y]
             if not renames(reader):
                 return (
-                    role_of(reader.op) is Role.POINTWISE
+                    reader.op.role is Role.POINTWISE
                     and extent(reader.output) == extent(y)
                     and runs_on_lanes(reader) == runs_on_lanes(bundle[0])
                     and len(bundle) < _MOST_MEMBERS // 4

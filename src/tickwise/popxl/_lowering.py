@@ -1,4 +1,4 @@
-"""Turns a PopXL program into a `Routine` of the one IR.
+"""Turns a PopXL `Ir` into a `Machine`.
 
 Each tensor names a cell, and an in-place op gives that cell a new value, so the result is pure.
 Calls are inlined; a repeat is a loop; a conditional is two loops that each run at most once.
@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from tickwise import ir
-from tickwise.ir.routine import Routine
-from tickwise.ops import routines
+from tickwise.ops import primitives
 from tickwise.ops.array import Array, from_order, lift, static
 from tickwise.ops.builder import Builder, current
+from tickwise.ops.composites import replicas as across
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.products.reductions import amax
 from tickwise.ops.composites.sliding.windows import filled
@@ -26,13 +26,13 @@ from tickwise.popxl._tables import Cursor, Tables, transfer_counts
 from tickwise.popxl.remote_buffer import RemoteBuffer
 from tickwise.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from tickwise.popxl.tensor import Tensor, TensorSpec
+from tickwise.stream.machine import TICK, Machine
 
 
 @dataclass(frozen=True)
 class Lowered:
-    routine: Routine
+    machine: Machine
     variables: dict[Hashable, ir.Tensor]  # by PopXL variable, shard or table
-    names: dict[ir.Tensor, str]  # of variables and constants
 
 
 @dataclass
@@ -75,25 +75,24 @@ def _table_layout(table: Hashable, uses: int, transfers: int) -> tuple[str, int,
     return str(table), uses, TensorSpec((), dtypes.int64)
 
 
-def lower(program: Ir) -> Lowered:
+def lower(given: Ir) -> Lowered:
     with Builder().active() as builder:
-        return _Lowering(program).run(builder)
+        return _Lowering(given).run(builder)
 
 
 class _Lowering:
-    def __init__(self, program: Ir) -> None:
-        self.program, self.tables = program, Tables({})
+    def __init__(self, given: Ir) -> None:
+        self.ir, self.tables = given, Tables({})
         self.variables: dict[Hashable, ir.Tensor] = {}
-        self.names: dict[ir.Tensor, str] = {}
         self.constants: dict[Tensor, Array] = {}
 
     def variable(self, key: Hashable, name: str, shape: Sequence[int], spec: TensorSpec) -> Array:
-        x = self.variables[key] = ir.Tensor(None, (*shape,), spec.dtype._storage, ir.Kind.VARIABLE)
-        self.names[x] = name
+        x = ir.Tensor(None, (*shape,), spec.dtype._storage, ir.Kind.VARIABLE, name=name)
+        self.variables[key] = x
         return from_order(x, None)
 
     def run(self, builder: Builder) -> Lowered:
-        main, state = self.program.main_graph, self.tables.values
+        main, state = self.ir.main_graph, self.tables.values
         tables, before = transfer_counts(main), dict[Hashable, Array]()
         cells: _Cells = {}
         for t in main.variables:
@@ -105,7 +104,7 @@ class _Lowering:
                 cells[own] = _Value(before[own])
         resident = dict(cells)
         for table, uses in tables.items():
-            name, entries, spec = _table_layout(table, uses, self.program.num_host_transfers)
+            name, entries, spec = _table_layout(table, uses, self.ir.num_host_transfers)
             x = before[table] = self.variable(table, name, (entries, *spec.shape), spec)
             is_read = isinstance(table, HostToDeviceStream | RemoteBuffer)
             state[table] = x if is_read else filled(x.shape, 0, x.dtype)
@@ -113,20 +112,24 @@ class _Lowering:
         self.graph(main, cells)
         after = state | {t: cell.read() for t, cell in resident.items()}
         changed = [key for key, x in before.items() if after[key] is not x]
-        graph = builder.graph(
-            [*self.variables.values()], [after[key].in_order() for key in changed]
+        step = builder.graph([TICK], [after[key].in_order() for key in changed])
+        step.verify()
+        variables = tuple(self.variables.values())
+        machine = Machine(
+            ir.Graph((), (), variables),  # they keep what the host has written
+            step,
+            variables,
+            updated=tuple(self.variables[key] for key in changed),
+            replicas=self.ir.replication_factor,
         )
-        graph.verify()
-        updated = tuple(self.variables[key] for key in changed)
-        routine = Routine(graph, updated, self.program.replication_factor)
-        return Lowered(routine, self.variables, self.names)
+        return Lowered(machine, self.variables)
 
     def graph(self, graph: Graph, cells: _Cells) -> _Cells:
         """Add every other tensor's cell to those of the graph's inputs."""
         for t in graph.constants:
             if t not in self.constants:
-                self.constants[t] = lift(t._data.astype(t.dtype._storage, copy=False))
-                self.names[self.constants[t].tensor] = t.id
+                data = t._data.astype(t.dtype._storage, copy=False)
+                self.constants[t] = from_order(ir.constant(data, t.id), None)
             cells[t] = _Value(self.constants[t])
         for op in graph._ops:
             current().source = op.outputs[0].id if op.outputs else op.type
@@ -193,12 +196,12 @@ class _Lowering:
 
     def conditional(self, op: Call, values: list[Array]) -> list[Array]:
         condition, value_of = values[0].reshape([]), dict(zip(op.inputs, values, strict=True))
-        replicas, outer = self.program.replication_factor, self.tables.active
+        replicas, outer = self.ir.replication_factor, self.tables.active
         results = [filled(y.shape, 0, y.dtype._storage) for y in op.outputs]
         for branch, taken in enumerate((condition, p.logical_not(condition))):
             count = taken = taken if outer is None else p.logical_and(outer, taken)
             if replicas > 1:  # all run the branch that any takes, but only those keep its effects
-                count, self.tables.active = amax(routines.replicas(taken, replicas), 0), taken
+                count, self.tables.active = amax(across.replicas(taken, replicas), 0), taken
 
             def body(
                 others: list[Array], branch: int = branch, taken: Array = taken
@@ -219,10 +222,10 @@ class _Lowering:
         body: Callable[[list[Array]], list[Array]],
     ) -> list[Array]:
         """Carry `firsts` through `body`, and with them the tables that `callee` changes."""
-        tables, source = self.tables.values, current().source
+        tables = self.tables.values
         keys = [key for table in transfer_counts(callee) for key in (table, Cursor(table))]
         values = [*firsts, *(tables[key] for key in keys)]
-        with Builder(source=source).active() as inner:
+        with current().for_body().active() as inner:
             inputs = [ir.Tensor(None, (*static(x.shape),), x.dtype) for x in values]
             carries = [from_order(x, None) for x in inputs]
             tables.update(zip(keys, carries[len(firsts) :], strict=True))
@@ -233,7 +236,7 @@ class _Lowering:
         own = {y for node in graph.nodes for y in node.outputs} | {inputs[at] for at in changed}
         used = [*(x for node in graph.nodes for x in node.inputs), *graph.outputs]
         free = [x for x in dict.fromkeys(used) if x not in own and x.value is None]
-        lasts = routines.loop(
+        lasts = primitives.loop(
             ir.Graph((*(inputs[at] for at in changed), *free), graph.nodes, graph.outputs),
             count.tensor,
             [given[inputs[at]] for at in changed],

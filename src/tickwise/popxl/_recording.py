@@ -14,7 +14,6 @@ from tickwise.errors import Refusal
 from tickwise.ops.array import Array, from_order, static
 from tickwise.ops.builder import Builder
 from tickwise.ops.composites.elementwise import pointwise as p
-from tickwise.ops.routines import round_to_half
 from tickwise.popxl import dtypes
 from tickwise.popxl._context import get_current_graph
 from tickwise.popxl._errors import popart_exception
@@ -113,7 +112,7 @@ def compute(
 
     def typed(*operands: Array) -> Array:
         y = p.cast(function(*operands), dtype._storage)
-        return round_to_half(y) if dtype is dtypes.float16 else y
+        return p.round_to_half(y) if dtype is dtypes.float16 else y
 
     try:
         with Builder().active():

@@ -20,10 +20,10 @@ from tickwise.popxl._weights import Weight
 from tickwise.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from tickwise.popxl.tensor import Constant, Tensor, Variable
 from tickwise.runtime.memory_report import MemoryReport, TensorMemory, memory_report, not_planned
-from tickwise.targets.cpu.routine import NativeRoutine
+from tickwise.targets.cpu.stepper import NativeStepper
 
 if TYPE_CHECKING:
-    from tickwise.targets.torch.routine import TorchRoutine
+    from tickwise.targets.torch.stepper import TorchStepper
 
 _Stream = TypeVar("_Stream", HostToDeviceStream, DeviceToHostStream)
 
@@ -49,15 +49,15 @@ class Session:
         if not ir.main_graph._ops:
             raise RuntimeError("the Ir's main graph has no ops")
         self._ir, self._lowered = ir, lower(ir)
-        self._routine: NativeRoutine | TorchRoutine
+        self._stepper: NativeStepper | TorchStepper
         if backend == "native":
-            self._routine = NativeRoutine(self._lowered.routine)
+            self._stepper = NativeStepper(self._lowered.machine)
         else:
-            from tickwise.targets.torch import routine
+            from tickwise.targets.torch import stepper
 
-            self._routine = routine.TorchRoutine(self._lowered.routine)
+            self._stepper = stepper.TorchStepper(self._lowered.machine)
         variables = self._lowered.variables
-        self._device = {key: self._routine.variables[x] for key, x in variables.items()}
+        self._device = {key: self._stepper.variables[x] for key, x in variables.items()}
         self._weights = {t: Weight(t, self._device) for t in ir.main_graph.variables}
         self._inputs = self._host_views(HostToDeviceStream)
         self._outputs = self._host_views(DeviceToHostStream)
@@ -142,7 +142,7 @@ class Session:
             array = self._fitted(stream, as_array(inputs[stream], stream.dtype), view)
             view[...] = array.astype(np.float16) if stream.dtype is dtypes.float16 else array
         self._host_is_stale = True
-        self._routine()
+        self._stepper.step()
         if _printing.PRINT_ORDER in self._device:
             _printing.show(self._device)
 
@@ -257,9 +257,9 @@ class Session:
 
     def memory_report(self) -> MemoryReport:
         """Each tensor's kind, bytes, live range and offset in the native code, and the peak."""
-        if not isinstance(self._routine, NativeRoutine):
+        if not isinstance(self._stepper, NativeStepper):
             raise not_planned()
-        report = memory_report(self._routine.layout, self._lowered.names)
+        report = memory_report(self._stepper.layout)
         stored = {x.name for x in report.tensors}
         kinds: dict[type, Kind] = {Constant: Kind.CONSTANT, Variable: Kind.VARIABLE}
         others = [

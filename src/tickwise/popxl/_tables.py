@@ -15,7 +15,7 @@ import numpy as np
 from tickwise.ops.array import Array, lift, static
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import take
-from tickwise.ops.routines import put
+from tickwise.ops.composites.indexing.scatter import put
 from tickwise.popxl._errors import popart_exception
 from tickwise.popxl._graph import Call, Graph, Transfer
 

@@ -11,8 +11,9 @@ from tickwise.ir.model import Model
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
 from tickwise.stream import limits
-from tickwise.stream.streamify import StepGraph, streamify
-from tickwise.stream.timing import schedule
+from tickwise.stream.machine import Machine
+from tickwise.stream.streamify import streamify
+from tickwise.stream.timing import timing_of
 from tickwise.targets.cpu.engine import NativeEngine
 from tickwise.targets.engine import Engine
 
@@ -42,8 +43,8 @@ class Options:
         rate = rate if rate is None or type(rate) is int else float(rate)
         return cls(frame_count("chunk", chunk), backend, device, rate)
 
-    def chunk_units(self, program: StepGraph) -> int | None:
-        return None if self.chunk is None else -(-self.chunk // program.input_rates[0])
+    def chunk_units(self, machine: Machine) -> int | None:
+        return None if self.chunk is None else -(-self.chunk // machine.input_rates[0])
 
 
 def frame_count(name: str, value: Any) -> int | None:
@@ -63,16 +64,16 @@ def build(model: Model, options: Options, flavour: Flavour) -> Interface:
 
 def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
     limits.check_graph(model.graph)
-    program = streamify(model.graph, schedule(model.graph))
-    limits.check_step(program)
+    machine = streamify(model, timing_of(model.graph))
+    limits.check_machine(machine)
     engine: Engine
     if options.backend == "torch":
         if importlib.util.find_spec("torch") is None:
             raise Error("the torch back end needs torch: install it, or pass backend='native'")
         from tickwise.targets.torch.engine import TorchEngine
 
-        engine = TorchEngine(program, options.device)
+        engine = TorchEngine(machine, options.device)
     else:
         limit = None if model.limit is None else model.limit.total
-        engine = NativeEngine(program, options.chunk_units(program), limit)
-    return Interface(model, program, engine, flavour)
+        engine = NativeEngine(machine, options.chunk_units(machine), limit)
+    return Interface(model, machine, engine, flavour)

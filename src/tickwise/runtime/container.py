@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from tickwise.errors import BadInput
-from tickwise.runtime.serial import DTYPES
+from tickwise.ir.dtypes import MODEL_DTYPES
 
 _BLANK = "0" * 64
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
@@ -78,7 +78,7 @@ def unseal(kind: str, newest: int, data: bytes) -> tuple[Any, dict[str, np.ndarr
     except (safetensors.SafetensorError, KeyError, ValueError) as cause:
         raise BadInput(f"its arrays cannot be read: {cause!r:.120}") from None
     for name, array in arrays.items():
-        if array.dtype.name not in DTYPES:
+        if array.dtype.name not in MODEL_DTYPES:
             raise BadInput(f"its array {name!r:.40} has the dtype {array.dtype}")
         if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
             raise BadInput(f"its array {name!r:.40} holds a bool that is neither 0 nor 1")

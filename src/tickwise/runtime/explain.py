@@ -7,9 +7,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from tickwise.ir import Kind, Tensor
+from tickwise.ir import Tensor
 from tickwise.runtime.interface import Interface
-from tickwise.stream.timing import input_spans, scans_time
+from tickwise.stream.timing import input_spans
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def first_streamed_input(interface: Interface) -> Tensor:
 
 
 def layers(interface: Interface) -> list[Layer]:
-    timing, reference = interface.program.timing, first_streamed_input(interface)
+    timing, reference = interface.machine.timing, first_streamed_input(interface)
     last = {
         node.source: node.outputs[0]
         for node in interface.model.graph.nodes
@@ -36,12 +36,7 @@ def layers(interface: Interface) -> list[Layer]:
     for kernel in interface.engine.kernels:
         for position, source in enumerate(kernel.sources):
             kernels.get(source, []).append("fused" if position else kernel.description)
-    carries = [
-        (node.source, x.nbytes)
-        for node in interface.program.step.nodes
-        for x in node.inputs
-        if scans_time(node) and x.kind is Kind.VARIABLE
-    ]
+    carries = interface.machine.carries
     spans = input_spans(interface.model.graph, timing)
 
     def reach(y: Tensor) -> int:
@@ -54,7 +49,7 @@ def layers(interface: Interface) -> list[Layer]:
             Fraction(timing.per_tick(y), timing.per_tick(reference)),
             reach(y),
             interface.engine.history_bytes(name)
-            + sum(size for source, size in carries if source == name),
+            + sum(x.nbytes for x, source in carries.items() if source == name),
             tuple(dict.fromkeys(kernels[name])),
         )
         for name, y in last.items()

@@ -13,7 +13,7 @@ from tickwise.runtime import ports
 from tickwise.runtime.fingerprint import fingerprint
 from tickwise.runtime.ports import Flavour
 from tickwise.runtime.state import StateForm
-from tickwise.stream.streamify import StepGraph
+from tickwise.stream.machine import Machine
 from tickwise.targets.engine import Engine, Worker
 
 _MOST_MISSING_UNITS = 4096  # how far to search for a length that the model accepts
@@ -22,7 +22,7 @@ _MOST_MISSING_UNITS = 4096  # how far to search for a length that the model acce
 @dataclass(frozen=True)
 class Interface:
     model: Model
-    program: StepGraph
+    machine: Machine
     engine: Engine
     flavour: Flavour  # of the example: used for results before any chunk has been seen
 
@@ -36,7 +36,7 @@ class Interface:
 
     @cached_property
     def state_form(self) -> StateForm:
-        return StateForm(self.model, self.program)
+        return StateForm(self.model, self.machine)
 
     def fixed_inputs(self, given: Sequence[Any]) -> list[Any]:
         """Checked copies, which the caller can no longer change."""
@@ -51,7 +51,7 @@ class Interface:
 
     def units(self, frames: Sequence[int]) -> int:
         """The units of T in chunks of these lengths, one for each streamed input."""
-        rates = self.program.input_rates
+        rates = self.machine.input_rates
         units = frames[0] // rates[0]
         if any(count != units * rate for count, rate in zip(frames, rates, strict=True)):
             wanted = (
@@ -72,7 +72,7 @@ class Interface:
         ], units
 
     def check_limit(self, total: int) -> None:
-        limit, rate = self.model.limit, self.program.input_rates[0]
+        limit, rate = self.model.limit, self.machine.input_rates[0]
         if limit is not None and total > limit.total:
             raise BadInput(
                 f"this chunk would bring the stream to {total * rate} frames, but it can take "
@@ -85,9 +85,9 @@ class Interface:
         broken = [need for need in requirements if not need.holds(total)]
         if total == 0 or not broken:
             return total > 0
-        if broken[0].too_short and not any(self.program.emitted(total)):
+        if broken[0].too_short and not any(self.machine.emitted(total)):
             return False
-        rate = self.program.input_rates[0]
+        rate = self.machine.input_rates[0]
         later = range(total + 1, total + _MOST_MISSING_UNITS)
         enough = next((t for t in later if all(need.holds(t) for need in requirements)), None)
         more = "more" if enough is None else f"{(enough - total) * rate} more"

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tickwise.errors import Error
-from tickwise.ir import Kind, Tensor
+from tickwise.ir import Kind
 from tickwise.plan.arena import aligned
 from tickwise.runtime.explain import printable, table
 from tickwise.runtime.interface import Interface
@@ -121,10 +120,10 @@ def of_stream(interface: Interface) -> MemoryReport:
     """The variables are those of one stream; the intermediates, those of one batch of ticks."""
     if not isinstance(interface.engine, NativeEngine):
         raise not_planned()
-    return memory_report(interface.engine.states("stream").build.layout, {})
+    return memory_report(interface.engine.states("stream").build.layout)
 
 
-def memory_report(layout: Layout, names: Mapping[Tensor, str]) -> MemoryReport:
+def memory_report(layout: Layout) -> MemoryReport:
     """Of the layout's first function. A buffer without a name takes that of its first user."""
     function = layout.functions[0]
     found: dict[Buffer, str] = {}
@@ -136,7 +135,7 @@ def memory_report(layout: Layout, names: Mapping[Tensor, str]) -> MemoryReport:
     found |= dict.fromkeys(function.inputs, "input")
     tensors = [
         TensorMemory(
-            (buffer.tensor and names.get(buffer.tensor)) or found.get(buffer, "input"),
+            (buffer.tensor and buffer.tensor.name) or found.get(buffer, "input"),
             _KINDS[buffer.space].value,
             buffer.nbytes,
             offset,

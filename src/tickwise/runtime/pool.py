@@ -204,8 +204,8 @@ class Pool:
         if not streams:
             return _Chunks([], np.zeros(0, np.int64), self._flavour, False)
         inputs, lengths = zip(*map(self._joined, interface.streamed, chunks), strict=True)
-        units = lengths[0] // interface.program.input_rates[0]
-        for counts, rate in zip(lengths, interface.program.input_rates, strict=True):
+        units = lengths[0] // interface.machine.input_rates[0]
+        for counts, rate in zip(lengths, interface.machine.input_rates, strict=True):
             if (rate > 1 or len(lengths) > 1) and (
                 wrong := np.flatnonzero(counts != units * rate)
             ).size:

@@ -16,6 +16,7 @@ from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.stream import Stream
 from tickwise.stream import limits, timing
+from tickwise.stream.streamify import streamify
 from tickwise.targets.cpu import export
 
 if TYPE_CHECKING:
@@ -89,8 +90,8 @@ class Program:
         `name` starts each file's and each symbol's name. The source holds code and weights for
         every kind of CPU, unless `cpu` picks one.
         """
-        model, program = self._interface.model, self._interface.program
-        files = export.files(model, program, self._options.chunk_units(program), name, cpu)
+        model, machine = self._interface.model, self._interface.machine
+        files = export.files(model, machine, self._options.chunk_units(machine), name, cpu)
         atomic.write_generated(folder, files, export.MARK)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
@@ -102,8 +103,16 @@ class Program:
             raise Error("exporting needs the onnx package: run `pip install 'tickwise[onnx]'`")
         from tickwise.targets.onnx.export import serialised
 
-        units = self._options.chunk_units(self._interface.program)
-        atomic.write(path, serialised(self._interface.model, units, self._sample_rate))
+        model, units = self._interface.model, self._options.chunk_units(self._interface.machine)
+        atomic.write(
+            path,
+            serialised(
+                model,
+                streamify(model, timing.timing_in_blocks(model.graph)),
+                units,
+                self._sample_rate,
+            ),
+        )
 
     def __reduce__(self) -> Any:
         data = saved.write(self._interface.model, self._options)
@@ -127,14 +136,14 @@ class Program:
     @property
     def lookahead(self) -> int:
         """The most input frames that arrive after an output frame's own before it is returned."""
-        schedule, outputs = self._interface.program.timing, self._interface.model.graph.outputs
+        schedule, outputs = self._interface.machine.timing, self._interface.model.graph.outputs
         return max(timing.lookahead(schedule, y, self._reference) for y in outputs)
 
     @property
     def ratio(self) -> Fraction:
         """Output frames per input frame."""
-        program = self._interface.program
-        return Fraction(program.step.outputs[0].rows, program.inputs[0].rows)
+        machine = self._interface.machine
+        return Fraction(machine.outputs[0].rows, machine.inputs[0].rows)
 
     @cached_property
     def receptive_field(self) -> int | None:
@@ -143,7 +152,7 @@ class Program:
         return (
             None
             if model.remembers_all
-            else timing.receptive_field(model.graph, self._interface.program.timing)
+            else timing.receptive_field(model.graph, self._interface.machine.timing)
         )
 
     @property

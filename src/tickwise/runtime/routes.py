@@ -41,7 +41,7 @@ class Routes(dict[tuple[int, ...], Route]):
     def __init__(self, interface: Interface, worker: Worker) -> None:
         model, self._worker = interface.model, worker
         self._ports = (*interface.streamed, *model.outputs)
-        self._rate = interface.program.input_rates[0]
+        self._rate = interface.machine.input_rates[0]
         plain = len(self._ports) == 2 and model.pack is None
         self._possible = plain and all(port.dtype == FLOAT for port in self._ports)
 

@@ -1,24 +1,24 @@
 """Graphs as JSON values and named arrays.
 
 Decoding checks only that each value has the right type. Whether a graph makes sense is for
-`passes.verify` to say.
+`stream.verify` to say.
 """
 
 import dataclasses
+import functools
+import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tickwise.errors import BadInput
+from tickwise.ir.dtypes import MODEL_DTYPES
 from tickwise.ir.graph import Graph, Kind, Node, Tensor, constant
 from tickwise.ir.length import Floor, Length, Max, Size
 from tickwise.ir.window import Window
+from tickwise.ops.primitives.base import PRIMITIVES, primitive_of
 
-DTYPES = {
-    name: np.dtype(name)
-    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
-}
 _MOST_DEPTH = 64  # of a length, an attribute or a graph within another
 _Value = TypeVar("_Value")
 
@@ -92,11 +92,12 @@ class Encoder:
         }
 
     def _node(self, node: Node) -> dict[str, Any]:
+        stored = primitive_of(node).stored_attributes(node)
         return {
-            "op": node.op,
+            "op": node.op.name,
             "inputs": self._numbers(node.inputs),
             "outputs": self._numbers(node.outputs),
-            "attrs": {name: self._attribute(node.attrs[name]) for name in sorted(node.attrs)},
+            "attrs": {name: self._attribute(stored[name]) for name in sorted(stored)},
             "source": node.source if self._with_sources else "",
         }
 
@@ -167,7 +168,7 @@ class Decoder:
         return Tensor(
             None if frames is None else self.size(frames),
             tuple(expect(size, int) for size in expect(frame, list)),
-            look_up(DTYPES, dtype, "dtype"),
+            look_up(MODEL_DTYPES, dtype, "dtype"),
         )
 
     def size(self, index: Any) -> Size:
@@ -185,13 +186,15 @@ class Decoder:
         op, inputs, outputs, attrs, source = fields(
             value, "op", "inputs", "outputs", "attrs", "source"
         )
-        return Node(
-            expect(op, str),
-            self._listed(inputs),
-            self._listed(outputs),
-            {name: self._attribute(item, depth) for name, item in expect(attrs, dict).items()},
-            expect(source, str),
-        )
+        inputs, outputs = self._listed(inputs), self._listed(outputs)
+        place = f"{expect(op, str)!r:.40} in {expect(source, str)!r:.80}"
+        if (kind := PRIMITIVES.get(op)) is None or not kind.stored:
+            raise BadInput(f"{place}: no such op; a later tickwise may have it")
+        stored = {name: self._attribute(item, depth) for name, item in expect(attrs, dict).items()}
+        given, types = kind.attributes_of(stored, len(inputs), len(outputs)), _types(op)
+        if given.keys() != types.keys() or not all(_is(given[key], types[key]) for key in types):
+            raise BadInput(f"{place}: it has the wrong operands or attributes")
+        return Node(kind(**given), inputs, outputs, source)
 
     def _attribute(self, value: Any, depth: int) -> Any:
         match value:
@@ -209,6 +212,20 @@ class Decoder:
             case {"graph": graph}:
                 return self.graph(graph, deeper(depth))
         return expect(value, int)
+
+
+@functools.cache
+def _types(name: str) -> dict[str, Any]:
+    """Of a primitive's attributes."""
+    hints = typing.get_type_hints(kind := PRIMITIVES[name])
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _is(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is tuple:
+        return type(value) is tuple and all(_is(item, arguments[0]) for item in value)
+    return value in arguments if origin is typing.Literal else type(value) is hint
 
 
 def decode_float(text: str) -> float:

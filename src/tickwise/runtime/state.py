@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import BadInput
-from tickwise.ir import INDEX, Node
+from tickwise.ir import INDEX, Fill
 from tickwise.ir.model import Model
 from tickwise.runtime import ports
-from tickwise.stream.streamify import Edges, StepGraph
+from tickwise.stream.machine import History, Machine
 from tickwise.targets.engine import Held
 
 
@@ -27,38 +27,38 @@ class Field:
 
 
 class StateForm:
-    def __init__(self, model: Model, program: StepGraph) -> None:
-        self._program = program
+    def __init__(self, model: Model, machine: Machine) -> None:
+        self._machine = machine
         self._oldest = min(
-            model.limit.total if model.limit else program.no_end, program.no_end // 2
+            model.limit.total if model.limit else machine.no_end, machine.no_end // 2
         )
         self._fixed = _numbered("fixed", [p for p in model.inputs if p.time_axis is None])
-        self._pending = _numbered("pending", program.inputs)
-        self._histories = _numbered("history", program.histories)
-        self._carries = _numbered("carry", program.carries)
+        self._pending = _numbered("pending", machine.inputs)
+        self._histories = _numbered("history", machine.histories)
+        self._carries = _numbered("carry", [*machine.carries])
         self._all = {"age": Field((), INDEX)}
         for name, x in (*self._fixed.items(), *self._carries.items()):
             self._all[name] = Field(x.frame, x.dtype)
         for name, x in self._pending.items():
-            self._all[name] = Field((x.rows - x.rows // program.timing.tick, *x.frame), x.dtype)
-        for name, node in self._histories.items():
-            past = node.inputs[0]
+            self._all[name] = Field((x.rows - x.rows // machine.timing.tick, *x.frame), x.dtype)
+        for name, history in self._histories.items():
+            past = history.past
             self._all[name] = Field((past.rows, *past.frame), past.dtype)
         self.fields = {name: field for name, field in self._all.items() if all(field.shape)}
 
     @property
     def timing(self) -> list[int]:
         """What gives the arrays their meaning, beside the model."""
-        timing = self._program.timing
-        delays = (node.attrs["edges"].delay for node in self._histories.values())
-        return [int(n) for n in (timing.tick, timing.lead, *self._program.output_delays, *delays)]
+        timing = self._machine.timing
+        delays = (history.op.lag for history in self._histories.values())
+        return [int(n) for n in (timing.tick, timing.lead, *self._machine.output_delays, *delays)]
 
-    def _first_frame(self, node: Node, age: int) -> int:
-        past, x = node.inputs
-        return int(self._program.next_tick(age) * x.rows - node.attrs["edges"].delay - past.rows)
+    def _first_frame(self, history: History, age: int) -> int:
+        newest = self._machine.next_tick(age) * history.new.rows - history.op.lag
+        return newest - history.past.rows
 
     def arrays(self, held: Held, fixed: Sequence[Any]) -> dict[str, np.ndarray]:
-        timing, age = self._program.timing, held.received
+        timing, age = self._machine.timing, held.received
         state = {name: np.zeros(field.shape, field.dtype) for name, field in self._all.items()}
         state["age"][...] = age
         for name, x in zip(self._fixed, fixed, strict=True):
@@ -67,13 +67,13 @@ class StateForm:
             state[name][...] = held.variables[x]
         stop = (age + timing.lead) % timing.tick
         for name, queue, rate in zip(
-            self._pending, held.queues, self._program.input_rates, strict=True
+            self._pending, held.queues, self._machine.input_rates, strict=True
         ):
             waiting = slice(max(0, stop - age) * rate, stop * rate)
             state[name][waiting] = queue[waiting]
-        for name, node in self._histories.items():
-            inside = slice(max(0, -self._first_frame(node, age)), None)
-            state[name][inside] = held.variables[node.inputs[0]][inside]
+        for name, history in self._histories.items():
+            inside = slice(max(0, -self._first_frame(history, age)), None)
+            state[name][inside] = held.variables[history.past][inside]
         return {name: state[name] for name in self.fields}
 
     def restored(self, given: Mapping[str, np.ndarray]) -> tuple[Held, list[np.ndarray]]:
@@ -85,9 +85,9 @@ class StateForm:
         }
         age = int(state["age"])
         variables = {x: state[name] for name, x in self._carries.items()}
-        for name, node in self._histories.items():
-            first = self._first_frame(node, age)
-            variables[node.inputs[0]] = _padded(state[name], first, node.attrs["edges"])
+        for name, history in self._histories.items():
+            first = self._first_frame(history, age)
+            variables[history.past] = _padded(state[name], first, history.op.fill)
         queues = [state[name] for name in self._pending]
         return Held(age, queues, variables), [state[name] for name in self._fixed]
 
@@ -108,16 +108,16 @@ def _numbered(prefix: str, items: Sequence[Any]) -> dict[str, Any]:
     return {f"{prefix}.{index}": item for index, item in enumerate(items)}
 
 
-def _padded(history: np.ndarray, first: int, edges: Edges) -> np.ndarray:
+def _padded(history: np.ndarray, first: int, fill: Fill) -> np.ndarray:
     """A history that starts at frame `first`, with its padding before frame 0."""
-    if first >= 0 or edges.fill is None:
+    if first >= 0 or fill is None:
         return history
     history = history.copy()
-    if isinstance(edges.fill, float):
-        history[:-first] = edges.fill
+    if isinstance(fill, float):
+        history[:-first] = fill
     else:
         outside = np.arange(first, min(0, first + len(history)))
-        sources = (-outside if edges.fill == "reflect" else 0 * outside) - first
+        sources = (-outside if fill == "reflect" else 0 * outside) - first
         arrived = sources < len(history)
         history[(outside - first)[arrived]] = history[sources[arrived]]
     return history

@@ -109,7 +109,7 @@ class Stream:
             self._latest = chunk.shape, route.source, route.run, route.results, route.largest_result
 
     def _checked_targets(self, out: Any, received: int, units: int) -> Sequence[Any]:
-        outputs, emitted = self._interface.model.outputs, self._interface.program.emitted
+        outputs, emitted = self._interface.model.outputs, self._interface.machine.emitted
         targets = leaves(out) or [out]
         ports.check_count("`out` array", outputs, targets)
         for port, target, before, after in zip(

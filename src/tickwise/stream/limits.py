@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tickwise.errors import Unsupported
 from tickwise.ir import Graph, Length, Node, Size, Window, length
 from tickwise.ir.length import Floor, Max
-from tickwise.stream.streamify import StepGraph
+from tickwise.stream.machine import Machine
 from tickwise.stream.timing import smallest_tick
 
 MOST_NODES = 100_000
@@ -26,14 +26,6 @@ def _at_most(found: int, most: int, what: str, fix: str, node: Node | None = Non
     if found > most:
         place = "the model" if node is None else ascii(node.source[:80])[1:-1]
         raise Unsupported(f"{place} needs {found:,} {what}; the limit is {most:,}. Fix: {fix}.")
-
-
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for value in node.attrs.values():
-            if isinstance(value, Graph):
-                yield from _nodes(value)
 
 
 def _parts(size: Size | None, depth: int = 0) -> Iterator[Length]:
@@ -75,7 +67,7 @@ class _Lengths:
 
 
 def check_graph(graph: Graph) -> None:
-    nodes, lengths = list(_nodes(graph)), _Lengths()
+    nodes, lengths = list(graph.walk()), _Lengths()
     _at_most(len(nodes), MOST_NODES, "primitive ops", "compile it in parts, and chain the streams")
     for node in (None, *nodes):
         for x in (*graph.inputs, *graph.outputs) if node is None else (*node.inputs, *node.outputs):
@@ -83,7 +75,7 @@ def check_graph(graph: Graph) -> None:
             frame_bytes = x.frame_size * x.dtype.itemsize
             _at_most(frame_bytes, MOST_BYTES, "bytes for a frame", _SHORTER, node)
             lengths.check(x.frames, node)
-        for window in () if node is None else node.attrs.values():
+        for window in () if node is None else node.op.attributes.values():
             if isinstance(window, Window):
                 reach = max(window.span, window.stride, window.dilation, abs(window.start))
                 _at_most(reach, MOST_FRAMES, "frames in a window", _SHORTER, node)
@@ -96,11 +88,12 @@ def check_graph(graph: Graph) -> None:
             _at_most(nbytes, MOST_BYTES, "bytes per tick", "use smaller strides", node)
 
 
-def check_step(program: StepGraph) -> None:
-    delay = max(map(abs, program.timing.delays.values()))
+def check_machine(machine: Machine) -> None:
+    delay = max(map(abs, machine.timing.delays.values()))
     _at_most(delay, MOST_FRAMES, "frames of delay", "use less look-ahead")
-    held = [*program.variables, *program.inputs, *(node.output for node in program.histories)]
+    histories = (x for history in machine.histories for x in (history.past, history.new))
+    held = [*machine.variables, *machine.inputs, *histories]
     _at_most(sum(x.nbytes for x in held), MOST_BYTES, "bytes of state per stream", _SHORTER)
-    sizes = {x.frames for x in program.timing.delays}
-    largest = max(abs(length.value_at(p, program.no_end)) for size in sizes for p in _parts(size))
+    sizes = {x.frames for x in machine.timing.delays}
+    largest = max(abs(length.value_at(p, machine.no_end)) for size in sizes for p in _parts(size))
     _at_most(largest.bit_length(), 62, "bits to count its frames", "use smaller strides")

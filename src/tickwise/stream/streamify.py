@@ -2,93 +2,34 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from tickwise.ir import (
     BOOL,
     INDEX,
-    TIME,
     Fill,
     Graph,
     Kind,
     Node,
+    Role,
     Size,
     Tensor,
     Window,
     constant,
     length,
 )
+from tickwise.ir.model import Model
 from tickwise.ops import primitives
 from tickwise.ops.builder import Builder
-from tickwise.ops.composites.elementwise.pointwise import WHERE
-from tickwise.ops.table import Role, role_of
-from tickwise.stream.timing import Timing, is_framewise, scans_time
-
-
-@dataclass(frozen=True)
-class Edges:
-    """What a history must hold around the signal, whose frames are 0 to `frames - 1`."""
-
-    fill: Fill
-    delay: int
-    frames: Size
-    left: int  # how many frames are read before the signal,
-    right: int  # and after it
-
-
-@dataclass(frozen=True)
-class StepGraph:
-    step: Graph  # (tick, *streamed inputs) -> outputs
-    setup: Graph  # fixed inputs -> the first value of each of `variables`
-    variables: tuple[Tensor, ...]
-    timing: Timing
-    input_rates: tuple[int, ...]  # frames per unit of T
-    output_delays: tuple[int, ...]
-    output_lengths: tuple[Size, ...]
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        return self.step.inputs[1:]
-
-    @cached_property
-    def histories(self) -> list[Node]:
-        return [node for node in self.step.nodes if node.op == primitives.REMEMBER]
-
-    @cached_property
-    def carries(self) -> list[Tensor]:
-        """The variables that scans change. The others follow from the fixed inputs."""
-        scans = filter(scans_time, self.step.nodes)
-        return [x for node in scans for x in node.inputs[-len(node.outputs) :]]
-
-    @cached_property
-    def no_end(self) -> int:
-        """The T of a stream that has not ended: above any real one, yet safe to compute with."""
-        return 2**58 // (self.timing.tick * max(map(self.timing.per_tick, self.timing.delays)))
-
-    def next_tick(self, total: int) -> int:
-        """The first tick that has not run once T = `total` is pushed."""
-        return (total + self.timing.lead) // self.timing.tick if total else self.timing.first_tick
-
-    def emitted(self, total: int) -> list[int]:
-        """The frames of each output that a stream has returned once T = `total` is pushed."""
-        ticks = (total + self.timing.lead) // self.timing.tick
-        pairs = zip(self.step.outputs, self.output_delays, strict=True)
-        return [max(0, ticks * y.rows - delay) if total else 0 for y, delay in pairs]
-
-    def tail(self, total: int) -> list[int]:
-        """The frames of each output that are left to flush then."""
-        pairs = zip(self.output_lengths, self.emitted(total), strict=True)
-        return [max(0, length.value_at(size, total) - done) if total else 0 for size, done in pairs]
-
-    @property
-    def longest_tails(self) -> list[int]:
-        """The most frames of each output that a flush can return."""
-        ticks = (TIME + self.timing.lead) // self.timing.tick
-        ends = zip(self.output_lengths, self.step.outputs, self.output_delays, strict=True)
-        lefts = (size - (ticks * y.rows - delay) for size, y, delay in ends)
-        return [max(0, int(length.every_value(left).max())) for left in lefts]
+from tickwise.ops.primitives.base import primitive_of
+from tickwise.ops.primitives.history import Remember, Taps
+from tickwise.ops.primitives.loops import Scan
+from tickwise.ops.primitives.pointwise import ADD, GE, MUL, Where
+from tickwise.ops.primitives.time import Position, Repeat, TimeWindow, Unfold
+from tickwise.ops.primitives.views import Expand, Reshape
+from tickwise.stream.machine import TICK, Machine
+from tickwise.stream.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -107,15 +48,14 @@ class _Read:
         return max(0, int(length.every_value(end - self.tensor.frames).max()))
 
 
-def streamify(graph: Graph, timing: Timing) -> StepGraph:
-    return _Streamifier(graph, timing).run()
+def streamify(model: Model, timing: Timing) -> Machine:
+    return _Streamifier(model.graph, timing).run(None if model.limit is None else model.limit.total)
 
 
 class _Streamifier:
     def __init__(self, graph: Graph, timing: Timing) -> None:
         self.graph, self.timing = graph, timing
         self.builder = Builder()
-        self.tick = Tensor(1, (), INDEX)
         self.producers = {y: node for node in graph.nodes for y in node.outputs}
         self.readers = graph.readers()
         self.versions: dict[tuple[Tensor, int], Tensor] = {}  # by offline tensor and delay
@@ -127,7 +67,7 @@ class _Streamifier:
             for read in self.reads_of(node):
                 self.reads.setdefault(read.tensor, []).append(read)
 
-    def run(self) -> StepGraph:
+    def run(self, limit: int | None) -> Machine:
         graph, timing = self.graph, self.timing
         streamed = [x for x in graph.inputs if x.frames is not None]
         inputs = [self.like(x) for x in streamed]
@@ -138,7 +78,7 @@ class _Streamifier:
                 if y.frames is not None and y not in timing.elastic:
                     self.convert(node, timing.delays[y])
             outputs = [self.version(y, timing.delays[y]) for y in graph.outputs]
-        step = self.builder.graph([self.tick, *inputs], outputs)
+        step = self.builder.graph([TICK, *inputs], outputs)
         used = {x for node in step.nodes for x in node.inputs}
         variables = tuple(variable for variable in self.first_values if variable in used)
         setup = Graph(
@@ -146,23 +86,24 @@ class _Streamifier:
             graph.nodes,
             tuple(self.first_values[variable] for variable in variables),
         )
-        return StepGraph(
-            step,
+        return Machine(
             setup.pruned(),
+            step,
             variables,
-            timing,
-            tuple(int(length.rate(x.frames or 0)) for x in streamed),
-            tuple(timing.delays[y] for y in graph.outputs),
-            tuple(y.frames or 0 for y in graph.outputs),
+            timing=timing,
+            input_rates=tuple(int(length.rate(x.frames or 0)) for x in streamed),
+            output_delays=tuple(timing.delays[y] for y in graph.outputs),
+            output_lengths=tuple(y.frames or 0 for y in graph.outputs),
+            limit=limit,
         )
 
     def reads_of(self, node: Node) -> list[_Read]:
         y = node.outputs[0]
-        if y.frames is None or role_of(node.op) is Role.UNFOLD:
+        if y.frames is None or isinstance(node.op, Unfold):
             return []
         delay = self.timing.delays[y]
-        if role_of(node.op) is Role.WINDOW:
-            return [_Read(node.inputs[0], node.attrs["window"], delay, y.frames)]
+        if isinstance(node.op, TimeWindow):
+            return [_Read(node.inputs[0], node.op.window, delay, y.frames)]
         timed = [x for x in node.inputs if x.frames is not None and x not in self.timing.elastic]
         return [_Read(x, Window(), delay, y.frames) for x in timed]
 
@@ -193,21 +134,25 @@ class _Streamifier:
 
     def convert(self, node: Node, delay: int) -> None:
         self.builder.source = node.source
-        role, y = role_of(node.op), node.outputs[0]
-        if role is Role.WINDOW:
-            outputs = [self.taps(*self.reads_of(node))]
-        elif role is Role.UNFOLD:
-            x = self.version(node.inputs[0], self.timing.delays[node.inputs[0]])
-            outputs = [self.builder.emit(primitives.RESHAPE, [x], self.like(y))]
-        elif role is Role.SOURCE:
-            outputs = [self.source(node, delay)]
-        elif scans_time(node):
-            outputs = self.scan(node, delay)
-        else:
-            assert is_framewise(node)
-            inputs = [self.version(x, delay) for x in node.inputs]
-            outputs = [self.like(y) for y in node.outputs]
-            self.builder.add(node.op, inputs, outputs, **node.attrs)
+        y = node.outputs[0]
+        match node.op:
+            case TimeWindow():
+                outputs = [self.taps(*self.reads_of(node))]
+            case Unfold():
+                x = self.version(node.inputs[0], self.timing.delays[node.inputs[0]])
+                outputs = [self.builder.emit(Reshape(), [x], self.like(y))]
+            case Position():
+                outputs = [self.positions(self.timing.per_tick(y), delay)]
+            case Repeat():
+                x = self.version(node.inputs[0], delay)
+                outputs = [self.builder.emit(Expand(), [x], self.like(y))]
+            case Scan(axis=0):
+                outputs = self.scan(node.op, node, delay)
+            case _:
+                assert primitive_of(node).is_framewise
+                inputs = [self.version(x, delay) for x in node.inputs]
+                outputs = [self.like(y) for y in node.outputs]
+                self.builder.add(node.op, inputs, outputs)
         self.versions.update(
             {(y, delay): new for y, new in zip(node.outputs, outputs, strict=True)}
         )
@@ -227,9 +172,9 @@ class _Streamifier:
         elif start == 0 and window.size == window.stride == window.span and self.may_alias(read):
             if window.size == 1:
                 return current
-            return self.builder.emit(primitives.RESHAPE, [current], result)
+            return self.builder.emit(Reshape(), [current], result)
         geometry = dataclasses.replace(window, start=start, fill=None)
-        return self.builder.emit(primitives.TAPS, [current], result, window=geometry)
+        return self.builder.emit(Taps(geometry), [current], result)
 
     def may_alias(self, read: _Read) -> bool:
         """Whether a read of this tick's frames can be the tensor itself.
@@ -240,10 +185,7 @@ class _Streamifier:
         x, window = read.tensor, read.window
         if window.start == 0 and length.same(read.frames * window.stride, x.frames or 0):
             return True
-        computed = x in self.producers and role_of(self.producers[x].op) in (
-            Role.POINTWISE,
-            Role.TILED,
-        )
+        computed = x in self.producers and self.producers[x].op.role in (Role.POINTWISE, Role.TILED)
         return computed and len(self.readers[x]) == 1 and x not in self.graph.outputs
 
     def history(self, x: Tensor, fill: Fill) -> Tensor:
@@ -264,54 +206,48 @@ class _Streamifier:
             delay = self.timing.delays[x]
             current = self.version(x, delay)
             self.histories[x, repr(fill)] = self.builder.emit(
-                primitives.REMEMBER,
+                Remember(fill, delay, x.frames or 0, left, right),
                 [Tensor(depth, x.frame, x.dtype, Kind.VARIABLE), current],
                 Tensor(depth + current.rows, x.frame, x.dtype),
-                edges=Edges(fill, delay, x.frames or 0, left, right),
             )
         return self.histories[x, repr(fill)]
 
     def positions(self, per_tick: int, delay: int) -> Tensor:
-        scaled = [self.tick, constant(np.array(per_tick, INDEX))]
-        first = primitives.reshape(primitives.framewise("mul", scaled, (), INDEX), (1,))
+        scaled = [TICK, constant(np.array(per_tick, INDEX))]
+        first = primitives.reshape(primitives.framewise(MUL, scaled, (), INDEX), (1,))
         offsets = constant(np.arange(per_tick, dtype=INDEX) - delay)
-        row = primitives.framewise("add", [first, offsets], (per_tick,), INDEX)
-        return self.builder.emit(primitives.RESHAPE, [row], Tensor(per_tick, (), INDEX))
+        row = primitives.framewise(ADD, [first, offsets], (per_tick,), INDEX)
+        return self.builder.emit(Reshape(), [row], Tensor(per_tick, (), INDEX))
 
-    def source(self, node: Node, delay: int) -> Tensor:
-        y = node.output
-        if node.op == primitives.POSITION:
-            return self.positions(self.timing.per_tick(y), delay)
-        return self.builder.emit(primitives.EXPAND, [self.version(node.inputs[0], 0)], self.like(y))
-
-    def scan(self, node: Node, delay: int) -> list[Tensor]:
-        body, count = node.attrs["body"], len(node.inputs) - len(node.outputs)
-        sequences = [self.version(x, delay) for x in node.inputs[:count]]
+    def scan(self, op: Scan, node: Node, delay: int) -> list[Tensor]:
+        offline, firsts, static = op.split(node.inputs)
+        sequences = [self.version(x, delay) for x in offline]
         per_tick = sequences[0].rows
         if self.timing.first_tick * per_tick < delay:
             # The slots before frame 0 hold garbage, which must not reach the carries.
             at = self.positions(per_tick, delay)
             sequences.append(
-                primitives.framewise("ge", [at, constant(np.zeros((), INDEX))], (), BOOL)
+                primitives.framewise(GE, [at, constant(np.zeros((), INDEX))], (), BOOL)
             )
-            body = _holding(body, count, node.source)
-        carries = [self.variable(first) for first in node.inputs[count:]]
+            op = _holding(op, node.source)
+        carries, captured = map(self.variable, firsts), (self.version(x, delay) for x in static)
         outputs = [self.like(y) for y in node.outputs]
-        self.builder.add(node.op, [*sequences, *carries], outputs, **{**node.attrs, "body": body})
+        self.builder.add(op, [*sequences, *carries, *captured], outputs)
         return outputs
 
 
-def _holding(body: Graph, sequences: int, source: str) -> Graph:
-    """A body with one more sequence: while that is false, the carries stay as they are."""
-    started = Tensor(None, (), BOOL)
+def _holding(op: Scan, source: str) -> Scan:
+    """A scan with one more sequence: while that is false, the carries stay as they are."""
+    started, body = Tensor(None, (), BOOL), op.body
+    items, carries, captured = op.split(body.inputs)
+    computed, outputs = body.outputs[: op.carries], body.outputs[op.carries :]
     with Builder(source=source, nodes=list(body.nodes)).active() as builder:
-        outputs = [
-            primitives.framewise(
-                WHERE,
-                [primitives.reshape(started, [1] * len(new.frame)), new, old],
-                new.frame,
-                new.dtype,
-            )
-            for new, old in zip(body.outputs, body.inputs[sequences:], strict=True)
-        ]
-        return builder.graph([*body.inputs[:sequences], started, *body.inputs[sequences:]], outputs)
+        held = []
+        for new, old in zip(computed, carries, strict=True):
+            mask = primitives.reshape(started, [1] * len(new.frame))
+            held.append(primitives.framewise(Where(), [mask, new, old], new.frame, new.dtype))
+        # Outputs are garbage until then, so one that is also a carry need not be stored twice.
+        same = dict(zip(computed, held, strict=True))
+        results = [*held, *(same.get(y, y) for y in outputs)]
+        body = builder.graph([*items, started, *carries, *captured], results)
+    return dataclasses.replace(op, body=body, sequences=op.sequences + 1)

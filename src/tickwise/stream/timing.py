@@ -5,21 +5,22 @@ In tick `k`, a tensor computes its frames from `k * n - delay` up to `(k + 1) * 
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 
-from tickwise.ir import TIME, Graph, Length, Node, Size, Tensor, Window, length
-from tickwise.ops.table import Role, role_of
+from tickwise.ir import TIME, Graph, Length, Tensor, length
+from tickwise.ops.primitives.base import primitive_of
+from tickwise.ops.primitives.loops import Scan
 
 
 @dataclass(frozen=True)
 class Timing:
-    tick: int  # units of T per tick
-    lead: int  # empty slots before the input, so that a tick ends just as an output is ready
-    delays: dict[Tensor, int]
-    elastic: frozenset[Tensor]  # made of positions alone, and so available at any delay
+    tick: int = 1  # units of T per tick
+    lead: int = 0  # empty slots before the input, so that a tick ends just as an output is ready
+    delays: dict[Tensor, int] = field(default_factory=dict)
+    elastic: frozenset[Tensor] = frozenset()  # made of positions alone, so ready at any delay
 
     def per_tick(self, tensor: Tensor) -> int:
         assert tensor.frames is not None
@@ -28,59 +29,33 @@ class Timing:
     @cached_property
     def first_tick(self) -> int:
         """Ticks before 0 need no input; they run with the first push."""
-        return min(0, *(delay // self.per_tick(x) for x, delay in self.delays.items()))
+        return min([0, *(delay // self.per_tick(x) for x, delay in self.delays.items())])
 
 
-def last_tap(window: Window) -> int:
-    """How far past `j * stride` window `j` has to wait."""
-    reach = window.start + window.span - 1
-    if window.start < 0 and window.fill == "reflect":
-        return max(reach, -window.start)
-    return max(reach, 0) if window.start < 0 and window.fill == "replicate" else reach
-
-
-def _earliest_delay(frames: Size, per_tick: int, tick: int, lead: int) -> int:
+def _earliest_delay(y: Tensor, timing: Timing) -> int:
     """A frame cannot be withdrawn, so none is computed before it is known to exist."""
-    ticks_run = (TIME + lead) // tick
-    return int(length.every_value(ticks_run * per_tick - frames).max())
+    ticks_run = (TIME + timing.lead) // timing.tick
+    return int(length.every_value(ticks_run * timing.per_tick(y) - (y.frames or 0)).max())
 
 
 def _delays(graph: Graph, tick: int, lead: int, early: bool = True) -> Timing:
-    timing = Timing(tick, lead, {}, frozenset())
+    timing = Timing(tick, lead)
     delays = timing.delays
     elastic: set[Tensor] = set()
     for x in graph.inputs:
         if x.frames is not None:
             delays[x] = int(length.rate(x.frames) * lead)
     for node in graph.nodes:
-        y = node.outputs[0]
+        op, y = primitive_of(node), node.outputs[0]
         if y.frames is None:
             continue
         timed = [x for x in node.inputs if x.frames is not None]
-        role = role_of(node.op)
-        if role is Role.SOURCE:
-            delay = _earliest_delay(y.frames, timing.per_tick(y), tick, lead)
-        elif role is Role.WINDOW:
-            window = node.attrs["window"]
-            computable = (delays[timed[0]] + last_tap(window)) // window.stride
-            delay = max(computable, _earliest_delay(y.frames, timing.per_tick(y), tick, lead))
-        elif role is Role.UNFOLD:
-            delay = delays[timed[0]] * timed[0].frame[0]
-        else:
-            delay = max(delays[x] for x in [x for x in timed if x not in elastic] or timed)
-        if is_framewise(node) and elastic.issuperset(timed):
+        awaited = [delays[x] for x in [x for x in timed if x not in elastic] or timed]
+        delay = op.delay(node, awaited, partial(_earliest_delay, y, timing))
+        if op.is_framewise and elastic.issuperset(timed):
             elastic.update(node.outputs)
         delays.update(dict.fromkeys(node.outputs, delay if early else max(0, delay)))
     return Timing(tick, lead, delays, frozenset(elastic))
-
-
-def is_framewise(node: Node) -> bool:
-    role = role_of(node.op)
-    return role not in (Role.WINDOW, Role.UNFOLD) and not scans_time(node)
-
-
-def scans_time(node: Node) -> bool:
-    return role_of(node.op) is Role.SCAN and node.attrs["axis"] == 0
 
 
 def smallest_tick(graph: Graph) -> int:
@@ -88,12 +63,12 @@ def smallest_tick(graph: Graph) -> int:
     return math.lcm(*(x.frames.rate.denominator for x in tensors if isinstance(x.frames, Length)))
 
 
-def schedule_in_blocks(graph: Graph) -> Timing:
+def timing_in_blocks(graph: Graph) -> Timing:
     """For a caller that runs ticks only on whole blocks of input: no lead, and no tick before 0."""
     return _delays(graph, smallest_tick(graph), 0, early=False)
 
 
-def schedule(graph: Graph) -> Timing:
+def timing_of(graph: Graph) -> Timing:
     """The smallest tick, and the largest lead that delays no output."""
     tick = smallest_tick(graph)
     best, too_large = _delays(graph, tick, 0), tick
@@ -134,14 +109,8 @@ def input_spans(graph: Graph, timing: Timing) -> dict[Tensor, np.ndarray]:
         if not sources:
             continue
         frames = np.arange(timing.per_tick(node.outputs[0]))
-        if role_of(node.op) is Role.WINDOW:
-            window = node.attrs["window"]
-            first = window.start + frames * window.stride
-            reads = [at(sources[0], first), at(sources[0], first + window.span - 1)]
-        elif role_of(node.op) is Role.UNFOLD:
-            reads = [at(sources[0], frames // sources[0].frame[0])]
-        else:
-            reads = [spans[x] for x in sources]
+        read = primitive_of(node).frames_read(node, frames)
+        reads = [at(x, each) for x in sources for each in read]
         span = np.stack([np.min(reads, axis=0)[0], np.max(reads, axis=0)[1]])
         spans.update(dict.fromkeys(node.outputs, span))
     return spans
@@ -149,7 +118,8 @@ def input_spans(graph: Graph, timing: Timing) -> dict[Tensor, np.ndarray]:
 
 def receptive_field(graph: Graph, timing: Timing) -> int | None:
     spans = input_spans(graph, timing)
-    if any(scans_time(node) and node.outputs[0] in spans for node in graph.nodes):
+    scans = (node for node in graph.nodes if isinstance(node.op, Scan) and node.op.axis == 0)
+    if any(node.outputs[0] in spans for node in scans):
         return None
     widths = [np.diff(spans[y], axis=0).max() for y in graph.outputs if y in spans]
     return math.ceil(max(widths, default=0))

@@ -24,12 +24,12 @@ from tickwise.importers.onnx.values import (
     shape_of,
 )
 from tickwise.ir import Node, Tensor, length
-from tickwise.ops import primitives
 from tickwise.ops.array import Array
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.composites.indexing.shapes import FirstFrames
 from tickwise.ops.composites.scans import FinalState
+from tickwise.ops.primitives.time import TimeWindow
 
 _REARRANGE = (
     "Concat Flatten Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze".split()
@@ -99,8 +99,8 @@ def _results(call: Call, after_blocker: bool) -> list[Any]:
 def _check_memory(node: Node) -> None:
     for y in node.outputs:
         check_size([math.ceil(length.rate(y.frames or 0)), *y.frame])
-    if node.op == primitives.WINDOW:
-        window, (x,) = node.attrs["window"], node.inputs
+    if isinstance(node.op, TimeWindow):
+        window, (x,) = node.op.window, node.inputs
         check_size([max(window.span, window.stride) + abs(window.start), *x.frame])
 
 

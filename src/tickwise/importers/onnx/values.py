@@ -9,11 +9,10 @@ import numpy as np
 
 from tickwise.errors import unsupported
 from tickwise.ir import FLOAT, Size, length
+from tickwise.ir.dtypes import MODEL_DTYPES
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.indexing.shapes import FirstFrames
-
-_COMPUTED = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 @dataclass(frozen=True)
@@ -90,6 +89,6 @@ def element_type(value: Any) -> np.dtype[Any]:
 
 
 def computed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if dtype.name not in _COMPUTED:
+    if dtype.name not in MODEL_DTYPES:
         raise unsupported(f"computes in {dtype}", "use the model's float32 version")
     return dtype

@@ -64,7 +64,10 @@ class Walk:
         return self.assembly.model(tuple if len(self.outputs) > 1 else None)
 
     def constants(self, tensors: Iterable[onnx.TensorProto]) -> dict[str, Slot]:
-        return {tensor.name: Slot(self.file.array(tensor)) for tensor in tensors}
+        arrays = {tensor.name: self.file.array(tensor) for tensor in tensors}
+        for name, array in arrays.items():
+            self.assembly.builder.name(array, places.plain(name))
+        return {name: Slot(array) for name, array in arrays.items()}
 
     def streamed_outputs(self) -> list[str]:
         """A stream carries its recurrent state itself, so it leaves out the file's copies."""

@@ -8,16 +8,14 @@ import numpy as np
 import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.ir.dtypes import MODEL_DTYPES
 from tickwise.ops.array import Array, lift
 from tickwise.ops.composites.elementwise.complex import complex_port, is_complex, on_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.table import ATEN
 
-_DTYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
-}
+_DTYPES = {getattr(torch, name): dtype for name, dtype in MODEL_DTYPES.items()}
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
     **dict.fromkeys(["sort", "argsort", "kthvalue", "mode", "msort"], -1),

@@ -8,7 +8,7 @@ from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
 from tickwise.ir import INDEX, Tensor, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, from_order, known_value, lift, wrap
-from tickwise.ops.builder import Builder, current
+from tickwise.ops.builder import current
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import clamp, in_train_mode, logaddexp
 from tickwise.ops.composites.indexing.shapes import cat, chunk, select, stack
@@ -47,16 +47,17 @@ def scan(cell: Cell, x: Array, initial: Sequence[Operand], reverse: bool = False
     if over_time and any(carry.frames is not None for carry in carries):
         raise not_streamable("starts from a state that depends on all time", "use a fixed input")
 
-    with Builder(source=current().source).active() as builder:
+    with current().for_body().active() as builder:
         item = Tensor(None, sequence.frame[len(steps) :], sequence.dtype)
         inputs = [item, *(Tensor(None, carry.frame, carry.dtype) for carry in carries)]
         results = cell(*(from_order(tensor, None) for tensor in inputs))
-        body = builder.graph(inputs, [result.in_order() for result in results])
+        body = builder.graph(inputs, 2 * [result.in_order() for result in results])
 
     numbers = iter(range(len(steps) + 1, len(sequence.frame)))
     batch_axes = [next(numbers) if axis else 0 for axis in x.axes[1]]
     axes = [[len(steps)], batch_axes, [len(sequence.frame)]]
-    return [wrap(y, axes) for y in primitives.scan(body, [sequence], carries, len(steps), reverse)]
+    outputs = primitives.scan(body, [sequence], carries, axis=len(steps), reverse=reverse)
+    return [wrap(y, axes) for y in outputs]
 
 
 def _initial_tensor(value: Array, x: Array, sizes: Sequence[int]) -> Tensor:

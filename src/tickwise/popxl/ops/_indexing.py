@@ -10,9 +10,10 @@ from tickwise.ir import INDEX
 from tickwise.ops.array import Array, along, static
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.indexing.scatter import put
 from tickwise.ops.composites.indexing.shapes import expand, narrow, select
 from tickwise.ops.composites.sliding.windows import filled
-from tickwise.ops.routines import Combination, put
+from tickwise.ops.primitives.tables import Combination
 from tickwise.popxl import dtypes
 from tickwise.popxl._data import as_array
 from tickwise.popxl._errors import check_choice, popart_exception

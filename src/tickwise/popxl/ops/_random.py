@@ -7,7 +7,7 @@ from typing import Any
 from tickwise.ops.array import Array
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.shapes import select
-from tickwise.ops.routines import noise
+from tickwise.ops.composites.replicas import noise
 from tickwise.popxl import _data, dtypes
 from tickwise.popxl._recording import FLOATS, broadcast_shape, check_shape, checked, compute
 from tickwise.popxl.tensor import Tensor

@@ -11,12 +11,12 @@ from tickwise.ir import INDEX
 from tickwise.ops.array import Array, along, static
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import flip
+from tickwise.ops.composites.indexing.scatter import argsort, put
 from tickwise.ops.composites.indexing.shapes import narrow
 from tickwise.ops.composites.products import reductions
 from tickwise.ops.composites.products.reductions import reduce
 from tickwise.ops.composites.sliding.windows import filled, pad_axis
 from tickwise.ops.primitives import Reduction
-from tickwise.ops.routines import argsort, put
 from tickwise.ops.table import ATEN
 from tickwise.popxl import dtypes
 from tickwise.popxl._recording import (

@@ -13,8 +13,8 @@ from tickwise.ops.array import Array, lift, static
 from tickwise.ops.composites.indexing import shapes
 from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.indexing.scatter import put
 from tickwise.ops.composites.sliding.windows import filled, shifted
-from tickwise.ops.routines import put
 from tickwise.popxl import dtypes
 from tickwise.popxl._data import check_shape
 from tickwise.popxl._errors import check_choice, popart_exception

@@ -11,8 +11,8 @@ from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.indexing.shapes import narrow
 from tickwise.ops.composites.products.reductions import reduce
+from tickwise.ops.composites.replicas import replica_index, replicas
 from tickwise.ops.composites.sliding.windows import pad_axis
-from tickwise.ops.routines import replica_index, replicas
 from tickwise.popxl._errors import check_choice, missing_attribute, popart_exception
 from tickwise.popxl._recording import ANY, axis_of, checked, compute
 from tickwise.popxl.ops._reductions import average, product

@@ -10,8 +10,8 @@ import numpy as np
 
 from tickwise.ops.array import Array
 from tickwise.ops.composites.elementwise import pointwise as p
+from tickwise.ops.composites.indexing.scatter import put
 from tickwise.ops.composites.sliding.windows import filled
-from tickwise.ops.routines import put
 from tickwise.popxl import dtypes
 from tickwise.popxl._errors import popart_exception
 from tickwise.popxl._recording import (

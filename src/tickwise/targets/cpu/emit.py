@@ -10,7 +10,7 @@ from importlib import resources
 import numpy as np
 
 from tickwise.ir import FLOAT, Graph, Length, Node, Size, Tensor
-from tickwise.stream.streamify import Edges, StepGraph
+from tickwise.stream.machine import Machine
 from tickwise.targets.cpu.layout import Layout, lay_out
 from tickwise.targets.cpu.lowering import Storage, lower
 from tickwise.targets.cpu.places import Buffer, Space
@@ -81,44 +81,46 @@ def has_denormal_literal(graph: Graph) -> bool:
 
 
 def generate(
-    program: StepGraph, target: Target, batch: Batch, limit: int | None, profile: bool = False
+    machine: Machine, target: Target, batch: Batch, limit: int | None, profile: bool = False
 ) -> Generated:
-    return _Emitter(program, target, batch).generate(limit, profile)
+    return _Emitter(machine, target, batch).generate(limit, profile)
 
 
 class _Emitter:
-    def __init__(self, program: StepGraph, target: Target, batch: Batch) -> None:
-        self.program, self.target, self.batch = program, target, batch
+    def __init__(self, machine: Machine, target: Target, batch: Batch) -> None:
+        self.machine, self.target, self.batch = machine, target, batch
         self.storage = storage = Storage(target, batch)
-        self.step = lower(storage, batch, program.step)
-        self.setup = lower(storage, Batch(), program.setup, into=program.variables)
-        tick = program.timing.tick
+        self.step = lower(storage, batch, machine.step)
+        self.setup = lower(storage, Batch(), machine.setup, into=machine.variables)
+        tick = machine.timing.tick
         self.queues = [
-            Buffer(Space.STATE, x.dtype, x.rows * x.frame_size * (tick > 1)) for x in program.inputs
+            Buffer(Space.STATE, x.dtype, x.rows * x.frame_size * (tick > 1)) for x in machine.inputs
         ]
         own = [b for b in storage.buffers.values() if b.space in (Space.STATE, Space.RING)]
         self.layout = lay_out([self.step, self.setup], [*self.queues, *own])
-        self.rings = {storage.ring(node): node for node in program.histories}
+        self.rings = {
+            storage.ring(node): node for node in machine.step.nodes if node.op.name == "remember"
+        }
         self.kernels: dict[str, str] = {}
         self.timed = 0
 
     def generate(self, limit: int | None, profile: bool) -> Generated:
-        program, batch = self.program, self.batch
+        machine, batch = self.machine, self.batch
         settings = {
             "LANES": self.target.lanes,
-            "TICK": program.timing.tick,
-            "LEAD": program.timing.lead,
-            "FIRST_TICK": program.timing.first_tick,
-            "STEADY_TICK": self.steady_tick(),
-            "NO_END": program.no_end,
-            "LIMIT": program.no_end if limit is None else min(limit, program.no_end),
+            "TICK": machine.timing.tick,
+            "LEAD": machine.timing.lead,
+            "FIRST_TICK": machine.timing.first_tick,
+            "STEADY_TICK": machine.steady_tick,
+            "NO_END": machine.no_end,
+            "LIMIT": machine.no_end if limit is None else min(limit, machine.no_end),
             "TICKS": batch.ticks,
             "STREAMS": batch.streams,
             "ITEMS": batch.items,
-            "RECURRENT": int(is_recurrent(program)),
-            "INPUTS": len(program.inputs),
-            "OUTPUTS": len(program.step.outputs),
-            "FLUSH": int(not any(map(has_denormal_literal, (program.step, program.setup)))),
+            "RECURRENT": int(is_recurrent(machine)),
+            "INPUTS": len(machine.inputs),
+            "OUTPUTS": len(machine.outputs),
+            "FLUSH": int(not any(map(has_denormal_literal, (machine.step, machine.setup)))),
             "PROFILE": int(profile),
         }
         functions = [*self.step_function(), "", *self.setup_function()]
@@ -128,7 +130,7 @@ class _Emitter:
             "\n".join(functions),
         ]
         state_bytes = {node: ring.nbytes for ring, node in self.rings.items()}
-        held = [*program.carries, *(node.inputs[0] for node in program.histories)]
+        held = [*machine.carries, *(history.past for history in machine.histories)]
         return Generated(
             "\n".join(f"#define TW_{name} ({value})" for name, value in settings.items()),
             "\n\n".join(parts),
@@ -139,32 +141,22 @@ class _Emitter:
             {x: self.storage.buffers[x] for x in held},
         )
 
-    def steady_tick(self) -> int:
-        """From this tick on, no history holds a frame from before the signal that needs mending."""
-        ticks = [self.program.timing.first_tick]
-        for node in self.program.histories:
-            edges: Edges = node.attrs["edges"]
-            if edges.fill is not None and edges.left:
-                last_source = {"reflect": edges.left, "replicate": 0}.get(str(edges.fill), -1)
-                ticks.append((last_source + edges.delay) // node.inputs[1].rows + 1)
-        return max(ticks)
-
     def tables(self) -> Iterator[str]:
-        program, offsets = self.program, self.layout.offsets
+        machine, offsets = self.machine, self.layout.offsets
         tick, *inputs = self.step.inputs
         yield "static const struct { int64_t unit_bytes, scratch, queue; } tw_inputs[] = {"
-        for x, buffer, queue in zip(program.inputs, inputs, self.queues, strict=True):
-            yield f"  {{{x.nbytes // program.timing.tick}, {offsets[buffer]}, {offsets[queue]}}},"
+        for x, buffer, queue in zip(machine.inputs, inputs, self.queues, strict=True):
+            yield f"  {{{x.nbytes // machine.timing.tick}, {offsets[buffer]}, {offsets[queue]}}},"
         yield "};\n"
         yield "static const struct { int64_t frame_bytes, scratch, per_tick, delay; }"
         yield "tw_outputs[] = {"
         for y, buffer, delay in zip(
-            program.step.outputs, self.step.outputs, program.output_delays, strict=True
+            machine.outputs, self.step.outputs, machine.output_delays, strict=True
         ):
             yield f"  {{{y.nbytes // y.rows}, {offsets[buffer]}, {y.rows}, {delay}}},"
         yield "};\n"
         yield "static int64_t tw_output_length(int output, int64_t total) {"
-        for index, size in enumerate(program.output_lengths):
+        for index, size in enumerate(machine.output_lengths):
             yield f"  if (output == {index}) return {c_length(size, 'total')};"
         yield "  return 0;\n}\n"
         yield "static void tw_tell_time(char *scratch, int64_t item, int64_t tick) {"
@@ -210,7 +202,7 @@ class _Emitter:
             yield f"  memcpy(scratch + {offsets[buffer]}, fixed[{index}], {buffer.nbytes});"
         yield from self.statements(self.setup.steps, "  ", timed=False)
         for ring, node in self.rings.items():
-            if isinstance(node.attrs["edges"].fill, float):
+            if isinstance(node.op.fill, float):
                 past = node.inputs[0].rows * ring.frame
                 value = self.fill_value(ring, node)
                 start = f"states[0] + {offsets[ring]}"
@@ -218,7 +210,7 @@ class _Emitter:
         yield "}"
 
     def fill_value(self, ring: Buffer, node: Node) -> str:
-        fill = node.attrs["edges"].fill
+        fill = node.op.fill
         if not isinstance(fill, float):
             return "NULL"
         return f"&({c_type(ring.dtype)}){{{literal(fill, ring.dtype)}}}"
@@ -251,12 +243,12 @@ class _Emitter:
                 self.timed += timed
 
     def mend(self, step: Mend) -> str:
-        ring, (past, x), edges = step.ring, step.node.inputs, step.node.attrs["edges"]
+        ring, (past, x), edges = step.ring, step.node.inputs, step.node.op
         fields = (
             f"TW_{edges.fill.upper()}" if isinstance(edges.fill, str) else "TW_CONSTANT",
             self.fill_value(ring, step.node),
             *(ring.dtype.itemsize, ring.frame, self.layout.offsets[ring]),
-            *(ring.elements // ring.frame, past.rows, x.rows, edges.delay, edges.left, edges.right),
+            *(ring.elements // ring.frame, past.rows, x.rows, edges.lag, edges.left, edges.right),
         )
         frames = c_length(edges.frames, "((const tw_clock *)states[s])->end")
         described = f"&(tw_edges){{{', '.join(map(str, fields))}}}"

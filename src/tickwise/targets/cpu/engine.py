@@ -13,7 +13,7 @@ import numpy as np
 
 from tickwise.ir import Tensor
 from tickwise.plan.arena import ALIGNMENT, aligned
-from tickwise.stream.streamify import StepGraph
+from tickwise.stream.machine import Machine
 from tickwise.targets.cpu import compiler, target
 from tickwise.targets.cpu.emit import generate
 from tickwise.targets.cpu.layout import SLACK
@@ -36,11 +36,11 @@ class Build:
     """A loaded library and its packed weights."""
 
     def __init__(
-        self, program: StepGraph, batch: Batch, limit: int | None, profile: bool = False
+        self, machine: Machine, batch: Batch, limit: int | None, profile: bool = False
     ) -> None:
         found = compiler.find_compiler()
-        generated = generate(program, found.target, batch, limit, profile)
-        self.program, self.layout = program, generated.layout
+        generated = generate(machine, found.target, batch, limit, profile)
+        self.machine, self.layout = machine, generated.layout
         self.kernels = [
             KernelInfo(tuple(dict.fromkeys(node.source for node in call.nodes)), call.note)
             for call in generated.calls
@@ -56,9 +56,9 @@ class Build:
 
 
 class NativeEngine:
-    def __init__(self, program: StepGraph, chunk_units: int | None, limit: int | None) -> None:
-        self._program, self._limit = program, limit
-        self._batch = target.for_stream(program, chunk_units)
+    def __init__(self, machine: Machine, chunk_units: int | None, limit: int | None) -> None:
+        self._machine, self._limit = machine, limit
+        self._batch = target.for_stream(machine, chunk_units)
         self._builds: dict[Batch, Build] = {}
         self._lock = new_lock()
         self._main = self._build(self._batch)
@@ -66,7 +66,7 @@ class NativeEngine:
     def _build(self, batch: Batch) -> Build:
         with self._lock:
             if batch not in self._builds:
-                self._builds[batch] = Build(self._program, batch, self._limit)
+                self._builds[batch] = Build(self._machine, batch, self._limit)
             return self._builds[batch]
 
     @property
@@ -81,12 +81,12 @@ class NativeEngine:
         return self._main.history_bytes[source]
 
     def states(self, use: Use, units: int = 0) -> NativeStates:
-        program, batch = self._program, self._batch
+        machine, batch = self._machine, self._batch
         if use == "pool":
-            batch = target.for_pool(program, batch)
+            batch = target.for_pool(machine, batch)
         elif use == "long input":
-            ticks, longer = units // program.timing.tick, target.for_long_input(program)
-            work = ticks * target.multiply_adds(program.step)
+            ticks, longer = units // machine.timing.tick, target.for_long_input(machine)
+            work = ticks * target.multiply_adds(machine.step)
             if (
                 longer.ticks >= 4 * batch.ticks < ticks
                 and batch.ticks < 24
@@ -96,7 +96,7 @@ class NativeEngine:
         return NativeStates(self._build(batch))
 
     def profiling_states(self) -> NativeStates:
-        return NativeStates(Build(self._program, self._batch, self._limit, profile=True))
+        return NativeStates(Build(self._machine, self._batch, self._limit, profile=True))
 
     def convert(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
         if not isinstance(array, np.ndarray):
@@ -149,16 +149,16 @@ class NativeStates:
         return np.frombuffer(memoryview(memory), x.dtype).reshape(-1, *x.frame)
 
     def _queues(self, handle: int) -> list[np.ndarray]:
-        pairs = zip(self.build.queues, self.build.program.inputs, strict=True)
+        pairs = zip(self.build.queues, self.build.machine.inputs, strict=True)
         return [self._frames(handle, queue, x) for queue, x in pairs]
 
     def _variables(self, handle: int) -> Iterator[tuple[Tensor, np.ndarray, Any]]:
         """Each variable with its buffer, and the index that picks it from there."""
-        program, buffers = self.build.program, self.build.variables
-        ticks_run = program.next_tick(self.received(handle)) - program.timing.first_tick
-        for x in program.carries:
+        machine, buffers = self.build.machine, self.build.variables
+        ticks_run = machine.next_tick(self.received(handle)) - machine.timing.first_tick
+        for x in machine.carries:
             yield x, self._frames(handle, buffers[x], x), 0
-        for past, x in (node.inputs for node in program.histories):
+        for past, x in ((each.past, each.new) for each in machine.histories):
             ring = self._frames(handle, buffers[past], past)
             head = ticks_run * x.rows % len(ring)  # as in `tw_ring_of`
             yield past, ring, (head + np.arange(past.rows)) % len(ring)
@@ -169,7 +169,7 @@ class NativeStates:
 
     def write(self, handle: int, held: Held) -> None:
         clock = (ctypes.c_int64 * 2).from_address(handle)  # the start of a `tw_clock`
-        clock[:] = [held.received, self.build.program.next_tick(held.received)]
+        clock[:] = [held.received, self.build.machine.next_tick(held.received)]
         for queue, waiting in zip(self._queues(handle), held.queues, strict=True):
             queue[: len(waiting)] = waiting
         for x, frames, index in self._variables(handle):
@@ -182,7 +182,7 @@ class NativeStates:
 class NativeWorker:
     def __init__(self, states: NativeStates, threads: int) -> None:
         self._states, self._build = states, states.build
-        self._program = states.build.program
+        self._machine = states.build.machine
         library, nbytes = self._build.library, self._build.layout.scratch_bytes
         self._scratch, *others = (allocate(nbytes, "a step", _HUGE_SCRATCH) for _ in range(threads))
         self._push: Callable[[object], int] = (
@@ -224,23 +224,22 @@ class NativeWorker:
 
     def _room(self, streams: int, units: int) -> list[int]:
         """Enough frames for each output, when some streams get `units` between them."""
-        program, tick = self._program, self._program.timing.tick
+        machine, tick = self._machine, self._machine.timing.tick
         ticks = (units + streams * (tick - 1)) // tick
-        pairs = zip(program.step.outputs, program.output_delays, strict=True)
+        pairs = zip(machine.outputs, machine.output_delays, strict=True)
         return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
 
     def advance(
         self, handles: np.ndarray, inputs: Sequence[np.ndarray], units: np.ndarray | None
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        program = self._program
+        machine = self._machine
         if units is None:
-            tails = [program.tail(self._states.received(int(handle))) for handle in handles]
+            tails = [machine.tail(self._states.received(int(handle))) for handle in handles]
             room = np.sum(tails, axis=0).tolist()
         else:
-            room = self._room(len(handles), len(inputs[0]) // program.input_rates[0])
+            room = self._room(len(handles), len(inputs[0]) // machine.input_rates[0])
         outputs = [
-            np.empty((n, *y.frame), y.dtype)
-            for n, y in zip(room, program.step.outputs, strict=True)
+            np.empty((n, *y.frame), y.dtype) for n, y in zip(room, machine.outputs, strict=True)
         ]
         frames = np.empty((len(handles), len(outputs)), np.int64)
         arrays = [*map(np.ascontiguousarray, inputs), *outputs]
@@ -252,9 +251,9 @@ class NativeWorker:
         ], frames
 
     def shortcut(self, streams: int, units: int) -> Shortcut | None:
-        program = self._program
-        tensors = (program.inputs[0], program.step.outputs[0])
-        sizes = [streams * units * program.input_rates[0], streams * self._room(1, units)[0]]
+        machine = self._machine
+        tensors = (machine.inputs[0], machine.outputs[0])
+        sizes = [streams * units * machine.input_rates[0], streams * self._room(1, units)[0]]
         needs = list(zip(sizes, tensors, strict=True))
         if max(n * x.nbytes // x.rows for n, x in needs) > _SHORTCUT_BYTES:
             return None

@@ -14,7 +14,7 @@ from tickwise.errors import BadInput
 from tickwise.ir import INDEX
 from tickwise.ir.model import Model, Port
 from tickwise.plan.arena import ALIGNMENT, aligned
-from tickwise.stream.streamify import StepGraph
+from tickwise.stream.machine import Machine
 from tickwise.targets.cpu import target
 from tickwise.targets.cpu.emit import Generated, assembled, c_length, generate
 from tickwise.targets.cpu.layout import SLACK
@@ -44,7 +44,7 @@ _EXAMPLE_BYTES = 64 << 10  # of input per push, where `chunk` is not given
 
 
 def files(
-    model: Model, program: StepGraph, chunk_units: int | None, name: Any, cpu: Any
+    model: Model, machine: Machine, chunk_units: int | None, name: Any, cpu: Any
 ) -> dict[str, str]:
     """The text of each file, by its name."""
     if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", name)):
@@ -53,15 +53,15 @@ def files(
         raise BadInput(f"name: {name!r} is taken by C or by tickwise; try 'my_{name}_model'")
     if cpu not in (None, *_CPUS):
         raise BadInput(f"cpu: expected None or one of {', '.join(_CPUS)}, got {cpu!r}")
-    batch = target.for_stream(program, chunk_units)
+    batch = target.for_stream(machine, chunk_units)
     limit = None if model.limit is None else model.limit.total
     builds = {
-        condition: generate(program, tuned, batch, limit)
+        condition: generate(machine, tuned, batch, limit)
         for key, (condition, tuned) in _CPUS.items()
         if cpu in (None, key)
     }
-    exported = _Export(model, program, name, builds)
-    unit_bytes = sum(x.nbytes for x in program.inputs) // program.timing.tick
+    exported = _Export(model, machine, name, builds)
+    unit_bytes = sum(x.nbytes for x in machine.inputs) // machine.timing.tick
     return {
         f"{name}.c": exported.source(),
         f"{name}.h": exported.header(),
@@ -123,11 +123,11 @@ class _Array:
 
 class _Export:
     def __init__(
-        self, model: Model, program: StepGraph, name: str, builds: dict[str, Generated]
+        self, model: Model, machine: Machine, name: str, builds: dict[str, Generated]
     ) -> None:
-        self.model, self.program, self.builds = model, program, builds
+        self.model, self.machine, self.builds = model, machine, builds
         self.name, self.prefix = name, name.upper()
-        rates = iter(program.input_rates)
+        rates = iter(machine.input_rates)
         self.inputs = [
             _Array(f"input{i}", port, 0 if port.time_axis is None else next(rates))
             for i, port in enumerate(model.inputs)
@@ -135,7 +135,7 @@ class _Export:
         self.outputs = [_Array(f"output{i}", port) for i, port in enumerate(model.outputs)]
         self.streamed = [x for x in self.inputs if x.rate]
         self.fixed = [x for x in self.inputs if not x.rate]
-        self.rate, self.several = program.input_rates[0], len(self.outputs) > 1
+        self.rate, self.several = machine.input_rates[0], len(self.outputs) > 1
         # The largest of every build's sizes, so that the header holds for any compiler flags.
         self.offsets = [aligned(max(b.layout.state_bytes for b in builds.values()) + SLACK)]
         for x in self.fixed:
@@ -162,7 +162,7 @@ class _Export:
         }
 
     def sizes(self) -> Iterator[str]:
-        program, limit, tick = self.program, self.model.limit, self.program.timing.tick
+        machine, limit, tick = self.machine, self.model.limit, self.machine.timing.tick
         for x in (*self.inputs, *self.outputs):
             shape = " x ".join(map(str, x.port.frame)) or "scalar"
             about = comment(f"{x.port.name}: {x.type}, {shape}{', fixed' * (x in self.fixed)}")
@@ -171,15 +171,15 @@ class _Export:
                 yield f"#define {self.macro(x, 'RATE')} {x.rate}"
         for x, y, delay, tail in zip(
             self.outputs,
-            program.step.outputs,
-            program.output_delays,
-            program.longest_tails,
+            machine.outputs,
+            machine.output_delays,
+            machine.longest_tails,
             strict=True,
         ):
             ticks = f"((frames) + {tick * self.rate - 1}) / {tick * self.rate}"
             yield f"#define {self.macro(x, 'ROOM')}(frames) ({ticks} * {y.rows} + {max(0, -delay)})"
             yield f"#define {self.macro(x, 'TAIL')} {tail}"
-        most = program.no_end if limit is None else min(limit.total, program.no_end)
+        most = machine.no_end if limit is None else min(limit.total, machine.no_end)
         yield f"#define {self.prefix}_MOST_FRAMES INT64_C({most * self.rate})"
 
     def header(self) -> str:

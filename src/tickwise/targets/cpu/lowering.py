@@ -13,9 +13,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tickwise.ir import Graph, Kind, Node, Tensor
-from tickwise.ops import primitives
+from tickwise.ops.primitives.history import Remember, Taps
+from tickwise.ops.primitives.products import Attend, Dense, Reduce
+from tickwise.ops.primitives.tables import Take
+from tickwise.ops.primitives.views import Concat, Expand, Reshape, Slide, Transpose
 from tickwise.plan.fuse import Group, fuse, is_view, renames
-from tickwise.stream.timing import scans_time
 from tickwise.targets.cpu.kernels import attend, dense, pointwise, reduce, take
 from tickwise.targets.cpu.kernels.pointwise import Tail
 from tickwise.targets.cpu.places import Buffer, Place, Space
@@ -126,19 +128,19 @@ class Lowering:
             self.lower(group, escaping)
         last = {y: node for node in graph.nodes for y in node.outputs}
         for y, place in zip(graph.outputs, outputs, strict=True):
-            self.copy(self.place(y), place, last.get(y) or Node("copy", (), (), {}, "output"))
+            self.copy(self.place(y), place, last.get(y) or Node(Concat(0), (), (), "output"))
         return tuple(self.steps)
 
     def pass_wishes_back(self, node: Node) -> None:
-        if node.op == primitives.REMEMBER:
+        if isinstance(node.op, Remember):
             if node.inputs[1].frame_size >= _NARROW_FRAME:
                 self.wanted.setdefault(node.inputs[1], self.newest_frames(node))
-        elif node.op == primitives.CONCAT:
+        elif isinstance(node.op, Concat):
             self.wanted.setdefault(node.output, self.scratch(node.output))
             for x, part in self.parts(node):
                 if part.is_lanes(len(part.shape) - 1):
                     self.wanted.setdefault(x, part)
-        elif node.op == primitives.RESHAPE and node.output in self.wanted:
+        elif isinstance(node.op, Reshape) and node.output in self.wanted:
             place = self.wanted[node.output].reshaped(self.shape(node.inputs[0]))
             if place is not None and not any(map(place.wraps, range(2, len(place.shape)))):
                 self.wanted.setdefault(node.inputs[0], place)
@@ -152,7 +154,7 @@ class Lowering:
         return self.history(node).narrowed(1, node.inputs[0].rows, node.inputs[1].rows)
 
     def parts(self, node: Node) -> list[tuple[Tensor, Place]]:
-        axis, start, parts = node.attrs["axis"], 0, []
+        axis, start, parts = node.op.axis, 0, []
         for x in node.inputs:
             parts.append((x, self.wanted[node.output].narrowed(axis + 1, start, x.frame[axis - 1])))
             start += x.frame[axis - 1]
@@ -165,9 +167,9 @@ class Lowering:
             self.call(group.nodes, lambda k: pointwise.pointwise(k, tail), tail)
         elif is_view(node):
             self.places[node.output] = self.view(node)
-        elif node.op == primitives.DENSE:
+        elif isinstance(node.op, Dense):
             self.dense(node, group, self.tail(group, escaping))
-        elif node.op == primitives.REDUCE:
+        elif isinstance(node.op, Reduce):
             frame = np.broadcast_shapes(*(x.frame for x in node.inputs))
             shape = (*self.shape(node.output)[:2], *frame)
             factors, tail = (
@@ -175,19 +177,19 @@ class Lowering:
                 self.tail(group, escaping),
             )
             self.call(group.nodes, lambda k: reduce.reduce(k, node, factors, tail), tail, factors)
-        elif node.op == primitives.CONCAT:
+        elif isinstance(node.op, Concat):
             self.destination(node.output)
             for x, part in self.parts(node):
                 self.copy(self.place(x), part, node)
-        elif node.op == primitives.REMEMBER:
+        elif isinstance(node.op, Remember):
             self.copy(self.place(node.inputs[1]), self.newest_frames(node), node)
             self.places[node.output] = self.history(node)
-            if node.attrs["edges"].fill is not None:
+            if node.op.fill is not None:
                 self.steps.append(Mend(self.storage.ring(node), node))
-        elif node.op == primitives.TAKE:
+        elif isinstance(node.op, Take):
             table, index = (self.per_row(self.place(x), node.output) for x in node.inputs)
             self.call([node], lambda k: take.take(k, table, index, self.destination(node.output)))
-        elif node.op == primitives.ATTEND:
+        elif isinstance(node.op, Attend):
             self.attend(node)
         else:
             self.scan(node)
@@ -197,15 +199,15 @@ class Lowering:
 
     def view(self, node: Node) -> Place:
         x, shape = self.place(node.inputs[0]), self.shape(node.output)
-        if node.op == primitives.TRANSPOSE:
-            return x.picked([0, *(axis + 1 for axis in node.attrs["order"])])
-        if node.op == primitives.EXPAND:
+        if isinstance(node.op, Transpose):
+            return x.picked([0, *(axis + 1 for axis in node.op.order)])
+        if isinstance(node.op, Expand):
             return x.broadcast(shape)
-        if node.op == primitives.SLIDE:
-            axis = node.attrs["axis"] + 1
-            return x.windows(axis, node.attrs["window"], shape[axis])
-        if node.op == primitives.TAPS:
-            taps = x.windows(1, node.attrs["window"], shape[1])
+        if isinstance(node.op, Slide):
+            axis = node.op.axis + 1
+            return x.windows(axis, node.op.window, shape[axis])
+        if isinstance(node.op, Taps):
+            taps = x.windows(1, node.op.window, shape[1])
             return taps if taps.shape == shape else taps.picked([0, 1, *range(3, len(taps.shape))])
         if (place := x.reshaped(shape)) is not None:
             return place
@@ -239,7 +241,7 @@ class Lowering:
         twins: dict[Tensor, list[Tensor]] = {}
         origin: dict[Tensor, Tensor] = {}
         for node in group.nodes:
-            is_rename = node.op == primitives.RESHAPE and node.inputs[0] in own
+            is_rename = isinstance(node.op, Reshape) and node.inputs[0] in own
             origin[node.output] = origin[node.inputs[0]] if is_rename else node.output
             if node.output in escaping:
                 twins.setdefault(origin[node.output], []).append(node.output)
@@ -272,7 +274,7 @@ class Lowering:
 
     def scan(self, node: Node) -> None:
         """A loop around the body. Each pass writes the new carries to the outputs, then back."""
-        body: Graph = node.attrs["body"]
+        body: Graph = node.op.body
         count = len(node.inputs) - len(node.outputs)
         sequences = [self.per_row(self.place(x), node.outputs[0]) for x in node.inputs[:count]]
         for index, place in enumerate(sequences):
@@ -284,7 +286,7 @@ class Lowering:
         self.storage.loops += 1
         counter = f"i{self.storage.loops}"
 
-        if scans_time(node):
+        if node.op.axis == 0:
             inner = Lowering(self.storage, self.batch, self.batch.streams)
             rows = node.outputs[0].rows
             header = f"for (size_t {counter} = 0; {counter} < ticks * {rows}; {counter}++)"
@@ -303,7 +305,7 @@ class Lowering:
                 f"for (size_t {counter} = 0; {counter} < {steps}; {counter}++)",
                 (),
             )
-            at = f"({steps - 1} - {counter})" if node.attrs["reverse"] else counter
+            at = f"({steps - 1} - {counter})" if node.op.reverse else counter
 
             def item(place: Place) -> Place:
                 return replace(
@@ -317,7 +319,7 @@ class Lowering:
             ]
         inner.places.update(zip(body.inputs, [*map(item, sequences), *carries], strict=True))
         results = [item(self.places[y]) for y in node.outputs]
-        inner.run(body, results)
+        inner.run(replace(body, outputs=body.outputs[node.op.carries :]), results)
         for result, carry in zip(results, carries, strict=True):
             inner.copy(result, carry, node)
         self.steps.append(Loop(header, declarations, tuple(inner.steps)))

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tickwise.ir import INDEX, Graph, Node, Tensor
-from tickwise.ir.routine import Routine
-from tickwise.ops import routines
+from tickwise.ops.primitives.views import Concat
 from tickwise.plan.fuse import Group
+from tickwise.stream.machine import Machine
 from tickwise.targets.cpu.in_place import without_copies
 from tickwise.targets.cpu.kernels import argsort, noise, put
 from tickwise.targets.cpu.lowering import Function, Lowering, Storage
@@ -27,15 +27,15 @@ class _RoutineLowering(Lowering):
         results = [self.scratch(y) for y in graph.outputs]
         self.run(graph, results)
         for result, target in zip(results, targets, strict=True):
-            self.copy(result, target, Node("copy", (), (), {}, "update"))
+            self.copy(result, target, Node(Concat(0), (), (), "update"))
         return without_copies(self.steps, {place.buffer for place in inputs})
 
     def lower(self, group: Group, escaping: Sequence[Tensor]) -> None:
         node = group.head
-        if node is None or node.op not in _RULES:
+        if node is None or node.op.name not in _RULES:
             super().lower(group, escaping)
         else:
-            places = _RULES[node.op](self, node, *map(self.place, node.inputs))
+            places = _RULES[node.op.name](self, node, *map(self.place, node.inputs))
             self.places.update(zip(node.outputs, places, strict=True))
 
     def loop(self, node: Node, count: Place, *operands: Place) -> list[Place]:
@@ -44,7 +44,7 @@ class _RoutineLowering(Lowering):
             for first, y in zip(operands, node.outputs, strict=False)
         ]
         inner = _RoutineLowering(self.storage, self.batch, self.items, self.rows)
-        body = inner.update(node.attrs["body"], [*carries, *operands[len(carries) :]], carries)
+        body = inner.update(node.op.body, [*carries, *operands[len(carries) :]], carries)
         self.storage.loops += 1
         left = f"left{self.storage.loops}"
         is_known = count.literal is not None
@@ -57,12 +57,12 @@ class _RoutineLowering(Lowering):
 
     def put(self, node: Node, table: Place, index: Place, values: Place) -> list[Place]:
         y = self.copy(table, self.scratch(node.output), node)
-        self.call([node], lambda k: put.put(k, node.attrs["how"], y, index, values))
+        self.call([node], lambda k: put.put(k, node.op.how, y, index, values))
         return [y]
 
     def argsort(self, node: Node, keys: Place) -> list[Place]:
         y = self.scratch(node.output)
-        self.call([node], lambda k: argsort.argsort(k, keys, y, node.attrs["descending"]))
+        self.call([node], lambda k: argsort.argsort(k, keys, y, node.op.descending))
         return [y]
 
     def noise(self, node: Node, seed: Place) -> list[Place]:
@@ -82,17 +82,17 @@ class _RoutineLowering(Lowering):
 
 
 _RULES: dict[str, Callable[..., list[Place]]] = {
-    routines.LOOP: _RoutineLowering.loop,
-    routines.PUT: _RoutineLowering.put,
-    routines.ARGSORT: _RoutineLowering.argsort,
-    routines.NOISE: _RoutineLowering.noise,
-    routines.CONTIGUOUS: _RoutineLowering.contiguous,
-    routines.REPLICAS: _RoutineLowering.replicas,
-    routines.REPLICA_INDEX: _RoutineLowering.replica_index,
+    "loop": _RoutineLowering.loop,
+    "put": _RoutineLowering.put,
+    "argsort": _RoutineLowering.argsort,
+    "noise": _RoutineLowering.noise,
+    "contiguous": _RoutineLowering.contiguous,
+    "replicas": _RoutineLowering.replicas,
+    "replica_index": _RoutineLowering.replica_index,
 }
 
 
-def lower_routine(storage: Storage, routine: Routine) -> Function:
+def lower_routine(storage: Storage, routine: Machine) -> Function:
     """The function's inputs are the buffers of the variables, each with a row per replica."""
     lowering = _RoutineLowering(storage, storage.batch, 1, routine.replicas)
     places = {
@@ -100,7 +100,11 @@ def lower_routine(storage: Storage, routine: Routine) -> Function:
             Buffer(Space.STATE, x.dtype, routine.replicas * x.frame_size, tensor=x),
             lowering.shape(x),
         )
-        for x in routine.graph.inputs
+        for x in routine.variables
     }
-    steps = lowering.update(routine.graph, [*places.values()], [places[x] for x in routine.updated])
+    steps = lowering.update(
+        Graph(routine.variables, routine.step.nodes, routine.step.outputs),
+        [*places.values()],
+        [places[x] for x in routine.updated],
+    )
     return Function([place.buffer for place in places.values()], steps, [])

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from tickwise.ir import Graph
-from tickwise.ops import primitives
+from tickwise.ops.primitives.history import Remember
+from tickwise.ops.primitives.products import Dense
 from tickwise.plan.fuse import is_view
-from tickwise.stream.streamify import StepGraph
-from tickwise.stream.timing import scans_time
+from tickwise.stream.machine import Machine
 
 _ENOUGH_ROWS = 48  # to reuse each weight load; a multiple of every tile height
 _MOST_TICKS = 384
@@ -44,15 +44,15 @@ class Batch:
 
 
 def _weight_bytes(graph: Graph) -> int:
-    own = sum(node.inputs[1].nbytes for node in graph.nodes if node.op == primitives.DENSE)
-    return own + sum(_weight_bytes(n.attrs["body"]) for n in graph.nodes if "body" in n.attrs)
+    own = sum(node.inputs[1].nbytes for node in graph.nodes if isinstance(node.op, Dense))
+    return own + sum(_weight_bytes(n.op.body) for n in graph.nodes if n.op.bodies)
 
 
 def _most_items(graph: Graph) -> int:
     computed = [
         y
         for node in graph.nodes
-        if not is_view(node) and node.op != primitives.REMEMBER
+        if not is_view(node) and not isinstance(node.op, Remember)
         for y in node.outputs
     ]
     widest = max(x.nbytes for x in (*graph.inputs, *computed))
@@ -64,36 +64,32 @@ def multiply_adds(graph: Graph) -> int:
     total = 0
     for node in graph.nodes:
         y = node.outputs[0]
-        depth = math.prod(node.inputs[1].frame[1:]) if node.op == primitives.DENSE else 4
-        if "body" in node.attrs:
-            total += (
-                multiply_adds(node.attrs["body"])
-                * y.rows
-                * math.prod(y.frame[: node.attrs["axis"]])
-            )
-        elif not is_view(node) and node.op != primitives.REMEMBER:
+        depth = math.prod(node.inputs[1].frame[1:]) if isinstance(node.op, Dense) else 4
+        if node.op.bodies:
+            total += multiply_adds(node.op.body) * y.rows * math.prod(y.frame[: node.op.axis])
+        elif not is_view(node) and not isinstance(node.op, Remember):
             total += y.rows * y.frame_size * depth
     return total
 
 
-def for_stream(program: StepGraph, chunk_units: int | None) -> Batch:
-    wanted = _ENOUGH_ROWS if chunk_units is None else -(-chunk_units // program.timing.tick)
-    most = min(_MOST_TICKS, _most_items(program.step))
+def for_stream(machine: Machine, chunk_units: int | None) -> Batch:
+    wanted = _ENOUGH_ROWS if chunk_units is None else -(-chunk_units // machine.timing.tick)
+    most = min(_MOST_TICKS, _most_items(machine.step))
     ticks = -(-wanted // -(-wanted // most))  # equal runs, so that none is a small remainder
     return Batch(ticks, 1, ticks)
 
 
-def for_long_input(program: StepGraph) -> Batch:
-    return for_stream(program, _MOST_TICKS * program.timing.tick)
+def for_long_input(machine: Machine) -> Batch:
+    return for_stream(machine, _MOST_TICKS * machine.timing.tick)
 
 
-def is_recurrent(program: StepGraph) -> bool:
-    return any(scans_time(node) for node in program.step.nodes)
+def is_recurrent(machine: Machine) -> bool:
+    return bool(machine.carries)
 
 
-def for_pool(program: StepGraph, stream: Batch) -> Batch:
+def for_pool(machine: Machine, stream: Batch) -> Batch:
     """Streams are computed together unless one alone already fills the tiles."""
-    items = min(_ENOUGH_ROWS, _most_items(program.step))
-    if items <= stream.ticks and stream.ticks > _ENOUGH_ROWS and not is_recurrent(program):
+    items = min(_ENOUGH_ROWS, _most_items(machine.step))
+    if items <= stream.ticks and stream.ticks > _ENOUGH_ROWS and not is_recurrent(machine):
         return stream
     return Batch(stream.ticks, items, max(items, stream.ticks))

@@ -10,23 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.ir import BOOL
+from tickwise.ir.dtypes import DTYPES
 from tickwise.targets.cpu.places import Buffer, Place, Space
 from tickwise.targets.cpu.target import Batch, Target
 
 # Each C expression counts through some axes of a place, outermost first.
 Index: TypeAlias = Sequence[tuple[str, Sequence[int]]]
 
-_C_TYPES = {
-    "float32": "float",
-    "float64": "double",
-    "bool": "uint8_t",
-    "complex64": "float _Complex",
-    "complex128": "double _Complex",
-}
-
 
 def c_type(dtype: np.dtype[Any]) -> str:
-    return _C_TYPES.get(dtype.name, f"{dtype.name}_t")
+    return DTYPES[dtype.name].c
 
 
 def literal(value: float, dtype: np.dtype[Any]) -> str:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tickwise.ops.table import PRIMITIVES
+from tickwise.ops.primitives.base import PRIMITIVES
+from tickwise.ops.primitives.pointwise import Pointwise
 from tickwise.targets.onnx.writer import Value, Writer
 
 
@@ -83,8 +84,8 @@ SPELLED_OUT: dict[str, Callable[..., Value]] = {
 }
 
 
-def has_form(op: str) -> bool:
-    return op in SPELLED_OUT or bool(PRIMITIVES[op].onnx)
+def has_form(op: Pointwise) -> bool:
+    return op.name in SPELLED_OUT or bool(op.onnx)
 
 
 def pointwise(w: Writer, op: str, operands: Sequence[Value]) -> Value:
@@ -92,4 +93,6 @@ def pointwise(w: Writer, op: str, operands: Sequence[Value]) -> Value:
         return operands[0]
     if op in SPELLED_OUT:
         return SPELLED_OUT[op](w, *operands)
-    return w.each(PRIMITIVES[op].onnx, *operands)
+    kind = PRIMITIVES[op]
+    assert issubclass(kind, Pointwise)
+    return w.each(kind.onnx, *operands)

@@ -10,10 +10,13 @@ from onnx import helper
 
 from tickwise.errors import Unsupported
 from tickwise.ir import INDEX, Graph, Length, Node, Size, Tensor
-from tickwise.ops import primitives
-from tickwise.stream.streamify import Edges
+from tickwise.ops.primitives.base import primitive_of
+from tickwise.ops.primitives.history import Remember
+from tickwise.ops.primitives.loops import Scan
+from tickwise.ops.primitives.pointwise import Pointwise
+from tickwise.ops.primitives.products import Dense
+from tickwise.stream.machine import History
 from tickwise.targets.onnx import pointwise
-from tickwise.targets.onnx.ops import FORMS
 from tickwise.targets.onnx.writer import Value, Writer
 
 
@@ -47,8 +50,7 @@ class _Integer:
 @dataclass
 class Step:
     w: Writer
-    ticks: int
-    tick: Value  # the first of them
+    tick: Value  # the first of those that the writer computes
     end: Value  # T, or a huge number while that is unknown
     values: dict[Tensor, Value] = field(default_factory=dict)  # of variables and constants
     lengths: dict[Size, Value] = field(default_factory=dict)
@@ -78,41 +80,35 @@ class Step:
         for node in graph.nodes:
             self.w.source = node.source
             # A product lays its weights out itself.
-            operands = [*map(value, node.inputs[: 1 if node.op == primitives.DENSE else None])]
+            operands = [*map(value, node.inputs[: 1 if isinstance(node.op, Dense) else None])]
             own.update(zip(node.outputs, self.evaluate(node, operands), strict=True))
         return [value(y) for y in graph.outputs]
 
     def evaluate(self, node: Node, operands: list[Value]) -> list[Value]:
-        if node.op == primitives.SCAN:
-            return self.scan(node, operands)
-        w, y = self.w, node.output
-        if node.op == primitives.REMEMBER:
-            return [self.remember(node, *operands)]
-        if node.op == primitives.TAPS:
-            taps = w.windows(operands[0], 0, node.attrs["window"], y.rows * self.ticks)
-            return [w.reshape(taps, (-1, *y.frame))]
-        if node.op == primitives.EXPAND and y.frames is not None:
-            return [w.expand(operands[0], (y.rows * self.ticks, *y.frame))]
-        if node.op in FORMS:
-            return [FORMS[node.op](w, node, *operands)]
-        if pointwise.has_form(node.op):
-            return [pointwise.pointwise(w, node.op, operands)]
-        raise Unsupported(
-            f"{node.source!r} uses `{node.op}`, which has no form in ONNX. Fix: use `export_c`."
-        )
+        op = primitive_of(node)
+        if isinstance(op, Scan):
+            return self.scan(op, node, operands)
+        if isinstance(op, Remember):
+            return [self.remember(History.of(node), *operands)]
+        if isinstance(op, Pointwise) and pointwise.has_form(op):
+            return [pointwise.pointwise(self.w, op.name, operands)]
+        if (y := op.to_onnx(self.w, node, *operands)) is None:
+            raise Unsupported(
+                f"{node.source!r} uses `{op.name}`, which has no form in ONNX. Fix: use `export_c`."
+            )
+        return [y]
 
-    def remember(self, node: Node, past: Value, new: Value) -> Value:
+    def remember(self, kept: History, past: Value, new: Value) -> Value:
         w, depth = self.w, past.shape[0]
-        edges: Edges = node.attrs["edges"]
         history = w.concat([past, new], 0) if depth else new
-        if edges.fill is not None:
-            index = self.frames(node.inputs[1].rows, -edges.delay - depth, history.shape[0])
-            history = self.padded(history, index, edges)
+        if kept.op.fill is not None:
+            index = self.frames(kept.new.rows, -kept.op.lag - depth, history.shape[0])
+            history = self.padded(history, index, kept.op)
         if depth:
-            self.values[node.inputs[0]] = w.slice(history, 0, new.shape[0], depth)
+            self.values[kept.past] = w.slice(history, 0, new.shape[0], depth)
         return history
 
-    def padded(self, history: Value, index: Value, edges: Edges) -> Value:
+    def padded(self, history: Value, index: Value, edges: Remember) -> Value:
         w, count = self.w, history.shape[0]
         last = w.each("Sub", self.length(edges.frames), 1)
         before, after = w.each("Less", index, 0), w.each("Greater", index, last)
@@ -127,36 +123,39 @@ class Step:
         held = w.each("And", w.each("GreaterOrEqual", source, 0), w.each("Less", source, count))
         return w.gather(history, 0, w.each("Where", held, source, own))
 
-    def scan(self, node: Node, operands: list[Value]) -> list[Value]:
-        w, count, over_time = self.w, len(operands) - len(node.outputs), node.attrs["axis"] == 0
-        operands = operands if over_time else w.same_rows(operands)
+    def scan(self, op: Scan, node: Node, operands: list[Value]) -> list[Value]:
+        w, over_time = self.w, op.axis == 0
+        sequences, carries, captured = op.split(operands if over_time else w.same_rows(operands))
         sequences = [
             w.reshape(x, (x.shape[0], 1, *x.shape[1:])) if over_time else w.move_axis(x, 1, 0)
-            for x in operands[:count]
+            for x in sequences
         ]
-        carries, stacked = self.loop(node, sequences, operands[count:])
+        carries, stacked = self.loop(op, sequences, carries, captured)
         if not over_time:
             return [w.move_axis(y, 0, 1) for y in stacked]
-        self.values.update(zip(node.inputs[count:], carries, strict=True))
+        self.values.update(zip(op.split(node.inputs)[1], carries, strict=True))
         return [w.reshape(y, (-1, *y.shape[2:])) for y in stacked]
 
     def loop(
-        self, node: Node, sequences: list[Value], carries: list[Value]
+        self, op: Scan, sequences: list[Value], carries: list[Value], captured: list[Value]
     ) -> tuple[list[Value], list[Value]]:
-        """The last value of each carry, and all of its values."""
-        w, steps, body = self.w, sequences[0].shape[0], node.attrs["body"]
-        if steps == 1:
-            results = self.run(body, [*(w.reshape(x, x.shape[1:]) for x in sequences), *carries])
-            results = [w.expand(y, x.shape) for y, x in zip(results, carries, strict=True)]
-            return results, [w.reshape(y, (1, *y.shape)) for y in results]
+        """The last value of each carry, and all values of each output."""
+        w, (passes, rows, *_), count = self.w, sequences[0].shape, len(carries)
+
+        def run_body(writer: Writer, inputs: list[Value]) -> list[Value]:
+            results = replace(self, w=writer).run(op.body, [*inputs, *captured])
+            return [writer.expand(y, (rows, *y.shape[1:])) for y in results]
+
+        if passes == 1:
+            results = run_body(w, [*(w.reshape(x, x.shape[1:]) for x in sequences), *carries])
+            return results[:count], [w.reshape(y, (1, *y.shape)) for y in results[count:]]
         inner = w.subgraph()
         before = [inner.fresh(x.shape, x.dtype) for x in carries]
         items = [inner.fresh(x.shape[1:], x.dtype) for x in sequences]
-        results = replace(self, w=inner).run(body, [*items, *before])
-        results = [inner.expand(y, x.shape) for y, x in zip(results, carries, strict=True)]
-        outputs = [inner.op("Identity", [y], y.shape).info() for y in 2 * results]
+        results = run_body(inner, [*items, *before])
+        outputs = [inner.op("Identity", [y], y.shape).info() for y in results]
         last = [w.fresh(x.shape, x.dtype) for x in carries]
-        stacked = [w.fresh((steps, *x.shape), x.dtype) for x in carries]
+        stacked = [w.fresh((passes, *y.shape), y.dtype) for y in results[count:]]
         w.add(
             "Scan",
             [*carries, *sequences],
@@ -165,7 +164,7 @@ class Step:
                 inner.nodes, "body", [x.info() for x in before + items], outputs
             ),
             num_scan_inputs=len(sequences),
-            scan_input_directions=[int(node.attrs["reverse"])] * len(sequences),
-            scan_output_directions=[int(node.attrs["reverse"])] * len(carries),
+            scan_input_directions=[int(op.reverse)] * len(sequences),
+            scan_output_directions=[int(op.reverse)] * len(stacked),
         )
         return last, stacked

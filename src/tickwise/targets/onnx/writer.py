@@ -31,6 +31,7 @@ class Value:
 
 @dataclass
 class Writer:
+    ticks: int  # how many one call of the model computes
     nodes: list[onnx.NodeProto] = field(default_factory=list)
     initializers: list[onnx.TensorProto] = field(default_factory=list)
     numbers: itertools.count[int] = field(default_factory=itertools.count)

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 
 from tickwise.errors import BadInput
-from tickwise.ir import Tensor
-from tickwise.plan.fuse import is_view
-from tickwise.stream.streamify import StepGraph
+from tickwise.ir import Role, Tensor
+from tickwise.ops.primitives.base import torch_dtype
+from tickwise.stream.machine import Machine
 from tickwise.targets.engine import Held, KernelInfo, Use
-from tickwise.targets.torch.interpreter import Interpreter, Moment
-from tickwise.targets.torch.ops import torch_dtype
+from tickwise.targets.torch.interpreter import Interpreter
 
 _ELEMENTS_PER_RUN = 1 << 24
 
@@ -30,35 +29,35 @@ class _State:
 
 
 class TorchEngine:
-    def __init__(self, program: StepGraph, device: Any) -> None:
+    def __init__(self, machine: Machine, device: Any) -> None:
         try:
             self.device = torch.zeros(1, device=device).device
         except (RuntimeError, AssertionError, TypeError) as cause:
             raise BadInput(f"cannot use device {device!r}: {str(cause).splitlines()[0]}") from cause
-        self.program, self.interpreter = program, Interpreter(self.device)
-        tensors = [*program.inputs, *(y for node in program.step.nodes for y in node.outputs)]
+        self.machine, self.interpreter = machine, Interpreter(machine, self.device)
+        tensors = [*machine.inputs, *(y for node in machine.step.nodes for y in node.outputs)]
         self.ticks_per_run = max(
             1, _ELEMENTS_PER_RUN // max(x.rows * x.frame_size for x in tensors)
         )
 
     @property
     def state_bytes(self) -> int:
-        program = self.program
-        held = [*program.variables, *(node.inputs[0] for node in program.histories)]
-        queued = sum(x.nbytes for x in program.inputs) * (program.timing.tick > 1)
+        machine = self.machine
+        held = [*machine.variables, *(history.past for history in machine.histories)]
+        queued = sum(x.nbytes for x in machine.inputs) * (machine.timing.tick > 1)
         return sum(x.nbytes for x in held) + queued
 
     @property
     def kernels(self) -> Sequence[KernelInfo]:
-        nodes = self.program.step.nodes
+        nodes = self.machine.step.nodes
         return [
-            KernelInfo((node.source,), f"torch {node.op}") for node in nodes if not is_view(node)
+            KernelInfo((node.source,), f"torch {node.op.name}")
+            for node in nodes
+            if node.op.role is not Role.VIEW
         ]
 
     def history_bytes(self, source: str) -> int:
-        return sum(
-            node.inputs[0].nbytes for node in self.program.histories if node.source == source
-        )
+        return sum(each.past.nbytes for each in self.machine.histories if each.source == source)
 
     def states(self, use: Use, units: int = 0) -> TorchStates:
         return TorchStates(self)
@@ -76,7 +75,7 @@ class TorchStates:
     """Also its own worker: a call keeps nothing but the state of its streams."""
 
     def __init__(self, engine: TorchEngine) -> None:
-        self._engine, self._program = engine, engine.program
+        self._engine, self._machine = engine, engine.machine
         self._states: dict[int, _State] = {}
         self._handles = itertools.count()
 
@@ -105,9 +104,9 @@ class TorchStates:
         )
 
     def read(self, handle: int) -> Held:
-        state, program = self._states[handle], self._program
-        variables = {x: state.variables[x][0] for x in program.carries}
-        variables |= {node.inputs[0]: state.variables[node.inputs[0]] for node in program.histories}
+        state, machine = self._states[handle], self._machine
+        variables = {x: state.variables[x][0] for x in machine.carries}
+        variables |= {each.past: state.variables[each.past] for each in machine.histories}
         return Held(
             state.received,
             [queue.numpy(force=True) for queue in state.queues],
@@ -115,15 +114,15 @@ class TorchStates:
         )
 
     def write(self, handle: int, held: Held) -> None:
-        fresh, program, convert = self._states[handle], self._program, self._engine.convert
+        fresh, machine, convert = self._states[handle], self._machine, self._engine.convert
         queues, variables = fresh.queues, dict(fresh.variables)
         if held.received:
-            units = (held.received + program.timing.lead) % program.timing.tick
-            pairs = zip(held.queues, program.input_rates, strict=True)
+            units = (held.received + machine.timing.lead) % machine.timing.tick
+            pairs = zip(held.queues, machine.input_rates, strict=True)
             queues = [convert(queue[: units * rate], queue.dtype) for queue, rate in pairs]
         for x, value in held.variables.items():
             variables[x] = convert(value.reshape(x.rows, *x.frame), x.dtype)
-        tick = program.next_tick(held.received)
+        tick = machine.next_tick(held.received)
         self._states[handle] = _State(held.received, tick, queues, variables)
 
     def worker(self, threads: int = 1) -> TorchStates:
@@ -133,16 +132,12 @@ class TorchStates:
         return None
 
     def start(self, handle: int, fixed: Sequence[torch.Tensor]) -> None:
-        program, interpreter = self._program, self._engine.interpreter
-        first = interpreter.run(program.setup, [x[None] for x in fixed], Moment())
-        variables = dict(zip(program.variables, first, strict=True))
-        for past in (node.inputs[0] for node in program.histories):
-            variables[past] = interpreter.garbage(past, past.rows)
-        timing = program.timing
+        machine, interpreter = self._machine, self._engine.interpreter
+        variables, timing = interpreter.start(fixed), machine.timing
         empty = timing.lead - timing.first_tick * timing.tick
         queues = [
             interpreter.garbage(x, empty * rate)
-            for x, rate in zip(program.inputs, program.input_rates, strict=True)
+            for x, rate in zip(machine.inputs, machine.input_rates, strict=True)
         ]
         self._states[handle] = _State(0, timing.first_tick, queues, variables)
 
@@ -152,7 +147,7 @@ class TorchStates:
         results, advanced, done = [], {}, 0
         for index, handle in enumerate(handles.tolist()):
             count = None if units is None else int(units[index])
-            rates = self._program.input_rates
+            rates = self._machine.input_rates
             chunks = [
                 x[done * rate : (done + (count or 0)) * rate]
                 for x, rate in zip(inputs, rates, strict=False)
@@ -168,23 +163,23 @@ class TorchStates:
     def _advance(
         self, state: _State, chunks: Sequence[torch.Tensor], units: int | None
     ) -> tuple[_State, list[torch.Tensor]]:
-        program, interpreter = self._program, self._engine.interpreter
-        received, done = state.received + (units or 0), program.emitted(state.received)
-        outputs = list(zip(program.step.outputs, program.output_delays, done, strict=True))
+        machine, interpreter = self._machine, self._engine.interpreter
+        received, done = state.received + (units or 0), machine.emitted(state.received)
+        outputs = list(zip(machine.outputs, machine.output_delays, done, strict=True))
         if units is None:
-            counts, end = program.tail(received), received
+            counts, end = machine.tail(received), received
             last = [
                 -(-(first + n + delay) // y.rows)
                 for (y, delay, first), n in zip(outputs, counts, strict=True)
                 if n
             ]
             stop = max([state.tick, *last])
-            chunks = [interpreter.garbage(x, (stop - state.tick) * x.rows) for x in program.inputs]
+            chunks = [interpreter.garbage(x, (stop - state.tick) * x.rows) for x in machine.inputs]
         else:
             counts = [
-                now - before for now, before in zip(program.emitted(received), done, strict=True)
+                now - before for now, before in zip(machine.emitted(received), done, strict=True)
             ]
-            end, stop = program.no_end, program.next_tick(received)
+            end, stop = machine.no_end, machine.next_tick(received)
         queues = [torch.cat(pair) for pair in zip(state.queues, chunks, strict=True)]
         variables, parts = (
             dict(state.variables),
@@ -192,13 +187,11 @@ class TorchStates:
         )
         for tick in range(state.tick, stop, self._engine.ticks_per_run):
             ticks = min(self._engine.ticks_per_run, stop - tick)
-            clock = torch.arange(tick, tick + ticks, device=self._engine.device)
             taken = [
-                queue[: ticks * x.rows] for queue, x in zip(queues, program.inputs, strict=True)
+                queue[: ticks * x.rows] for queue, x in zip(queues, machine.inputs, strict=True)
             ]
             queues = [queue[len(part) :] for queue, part in zip(queues, taken, strict=True)]
-            moment = Moment(tick, ticks, end, variables)
-            parts.append(interpreter.run(program.step, [clock, *taken], moment))
+            parts.append(interpreter.step(variables, taken, range(tick, tick + ticks), end))
         results = [
             torch.cat(pieces)[first + delay - state.tick * y.rows :][:count]
             for (y, delay, first), count, pieces in zip(

@@ -1,4 +1,4 @@
-"""The recent frames of a tensor, with its padding around the signal."""
+"""A window over time that steps on torch tensors, outside any graph."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,24 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tickwise.ir import Fill, Window
-from tickwise.stream.timing import last_tap
-
-
-def with_edges(history: Tensor, axis: int, oldest: int, frames: int, fill: Fill) -> Tensor:
-    """`history` starts at frame `oldest`; what lies outside 0 to `frames` becomes padding."""
-    stop = oldest + history.shape[axis]
-    if fill is None or (oldest >= 0 and stop <= frames):
-        return history
-    index = torch.arange(oldest, stop, device=history.device)
-    if isinstance(fill, float):
-        outside = (index < 0) | (index >= frames)
-        return history.masked_fill(outside.reshape(-1, *[1] * (history.ndim - axis - 1)), fill)
-    source = index.clamp(0, max(frames - 1, 0))
-    if fill == "reflect":
-        source = 2 * source - index
-    available = (source >= oldest) & (source < stop)
-    return history.index_select(axis, torch.where(available, source, index) - oldest)
+from tickwise.ir import Window
+from tickwise.ops.primitives.history import with_edges
 
 
 @dataclass(frozen=True)
@@ -41,7 +25,7 @@ class Slide:
     @cached_property
     def wait(self) -> int:
         """The input frame with which output 0 comes. No output comes before frame 0."""
-        return max(last_tap(self.window), last_tap(self.window) - self.right, 0) + self.extra_wait
+        return max(self.window.last_tap, self.window.last_tap - self.right, 0) + self.extra_wait
 
     @property
     def depth(self) -> int:

@@ -12,8 +12,11 @@ from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, from_order, lift, static, wrap
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import current
-from tickwise.ops.composites.elementwise.pointwise import CAST, cast, logical_and, where
-from tickwise.ops.table import Role, aten, role_of
+from tickwise.ops.composites.elementwise.pointwise import cast, logical_and, where
+from tickwise.ops.primitives.pointwise import ADD, Cast
+from tickwise.ops.primitives.time import Position, Unfold
+from tickwise.ops.primitives.views import Expand, Reshape, Transpose
+from tickwise.ops.table import aten
 
 
 def positions(frames: Length) -> Array:
@@ -40,17 +43,16 @@ def _note_range(index: Tensor, valid: range) -> None:
     """Where indices come straight from an input or from the position, check them beforehand."""
     builder, offset = current(), 0
     while (node := builder.producers.get(index)) is not None:
-        if node.op == primitives.POSITION:
+        if isinstance(node.op, Position):
             assert isinstance(index.frames, Length)
             cause = f"the table in {builder.source} has {valid.stop} entries"
             builder.bound(index.frames, valid.stop - offset, cause)
             return
-        if node.op == "add" and node.inputs[1].scalar is not None:
+        if node.op == ADD and node.inputs[1].scalar is not None:
             offset += node.inputs[1].scalar
         elif not (
-            node.op in (primitives.RESHAPE, primitives.TRANSPOSE, primitives.EXPAND)
-            or (node.op == CAST and node.inputs[0].dtype.kind != "f")
-            or role_of(node.op) is Role.UNFOLD
+            isinstance(node.op, Reshape | Transpose | Expand | Unfold)
+            or (isinstance(node.op, Cast) and node.inputs[0].dtype.kind != "f")
         ):
             return
         index = node.inputs[0]

@@ -119,9 +119,9 @@ def _after_first_frames(head: FirstFrames, x: Array) -> Array:
     if length.rate(x.shape[axis]) != length.rate(head.source.shape[axis]):
         raise not_streamable("joins sequences of different rates", "use `F.pad`")
     current().require(head.source.shape[axis] - head.count, f"at least {head.count} frames")
-    pad = primitives.producer(x.tensor, primitives.WINDOW)
-    is_extended = pad is not None and pad.attrs["window"] == Window(fill="replicate")
-    own = pad.inputs[0] if pad is not None and is_extended else x.tensor
+    pad = primitives.window_behind(x.tensor)
+    is_extended = pad is not None and pad[0] == Window(fill="replicate")
+    own = pad[1] if pad is not None and is_extended else x.tensor
     if head.count == 1 and (own, x.axes) == (head.source.tensor, head.source.axes):
         return pad_axis(x, axis, count, 0, "replicate")  # which the next window absorbs
     x = pad_axis(x, axis, count, 0, 0.0).isolated(axis)

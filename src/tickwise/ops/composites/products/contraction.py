@@ -7,7 +7,6 @@ from tickwise.ir import FLOAT
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, from_order, static
 from tickwise.ops.composites.products.reductions import reduce
-from tickwise.ops.routines import contiguous
 
 _LANES = 16
 _MOVE_COST = 2  # of transposing one element, in vector multiply-adds
@@ -51,7 +50,8 @@ def sum_of_products(a: Array, b: Array, summed: Sequence[int]) -> Array:
         for x in (a, b)
     )
     first = len(batch) + len(rows) + 1
-    y = primitives.reduce("sum", [left, contiguous(right)], range(first, first + len(depth)))
+    right = primitives.contiguous(right)
+    y = primitives.reduce("sum", [left, right], range(first, first + len(depth)))
     order = [*batch, *rows, *columns, *depth]
     shape = [1 if axis in summed else sizes[axis] for axis in order]
     return from_order(y, None).reshape(shape).permute([order.index(a) for a in range(len(order))])

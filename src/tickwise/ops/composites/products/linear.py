@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import FLOAT, constant
-from tickwise.ops import primitives
+from tickwise.ir import FLOAT
+from tickwise.ops import builder, primitives
 from tickwise.ops.array import Array, Operand, known_value, lift, wrap
 from tickwise.ops.composites.elementwise.pointwise import add, at_least, mul, sqrt
 from tickwise.ops.composites.products.reductions import norm, reduce
@@ -36,16 +36,16 @@ def contract(
         for axis, size in zip(axes, (*weight.shape[1:-1], outputs), strict=True):
             shape[axis] = size
         factor = np.moveaxis(weight[..., 0], 0, -1).transpose(np.argsort(axes)).reshape(shape)
-        y = reduce("sum", [x, factor.astype(FLOAT)], axes[:-1])
+        y = reduce("sum", [x, factor.astype(FLOAT, copy=False)], axes[:-1])
         trailing = [1] * (x.rank - 1 - axes[-1])
-        return y if bias is None else add(y, bias.astype(FLOAT).reshape(-1, *trailing))
+        return y if bias is None else add(y, bias.astype(FLOAT, copy=False).reshape(-1, *trailing))
     rows = x.others(*axes)
     arranged = x.arrange([*([row] for row in rows), *(x.axes[axis] for axis in axes)])
     offsets = np.zeros(outputs, FLOAT) if bias is None else bias.astype(FLOAT, copy=False)
-    weights = constant(weight.astype(FLOAT, copy=False))
+    weights = builder.weight(weight.astype(FLOAT, copy=False))
     result = x.renumbered(rows)
     result[axes[-1]] = (len(rows) + 1,)
-    return wrap(primitives.dense(arranged, weights, constant(offsets), groups), result)
+    return wrap(primitives.dense(arranged, weights, builder.weight(offsets), groups), result)
 
 
 def _contract_exactly(

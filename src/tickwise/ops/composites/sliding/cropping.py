@@ -8,10 +8,11 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from tickwise.ir import Size, Tensor, Window
+from tickwise.ir import Role, Size, Tensor, Window
 from tickwise.ops import primitives
 from tickwise.ops.builder import current
-from tickwise.ops.table import Role, role_of
+from tickwise.ops.primitives.base import primitive_of
+from tickwise.ops.primitives.time import TimeWindow, Unfold
 
 _MOST_STEPS = 16
 _FRAMEWISE = (Role.POINTWISE, Role.VIEW, Role.JOIN, Role.TILED)
@@ -20,10 +21,9 @@ Reader = Callable[[Tensor, Window, Size], Tensor]
 
 
 def _is_edge_pad(x: Tensor) -> bool:
-    node = primitives.producer(x, primitives.WINDOW)
-    if node is None:
+    if (found := primitives.window_behind(x)) is None:
         return False
-    window = node.attrs["window"]
+    window = found[0]
     return window.size == window.stride == 1 and window.start < 0 and isinstance(window.fill, str)
 
 
@@ -38,25 +38,25 @@ def cropped_early(x: Tensor, start: int, count: Size, read: Reader) -> Tensor | 
     def follows_edge_pad(y: Tensor, steps: int) -> bool:
         if (node := producers.get(y)) is None or not steps:
             return False
-        if node.op == primitives.WINDOW:
+        if isinstance(node.op, TimeWindow):
             return _is_edge_pad(node.inputs[0])
         timed = [source for source in node.inputs if source.frames is not None]
-        passes = node.op == primitives.UNFOLD or role_of(node.op) in _FRAMEWISE
+        passes = isinstance(node.op, Unfold) or node.op.role in _FRAMEWISE
         return passes and bool(timed) and all(follows_edge_pad(z, steps - 1) for z in timed)
 
     @functools.cache
     def crop(y: Tensor, first: int, frames: Size) -> Tensor:
         node = producers[y]
-        if node.op == primitives.WINDOW:
-            window = node.attrs["window"]
+        if isinstance(node.op, TimeWindow):
+            window = node.op.window
             later = dataclasses.replace(window, start=window.start + first * window.stride)
             return read(node.inputs[0], later, frames)
-        if node.op == primitives.UNFOLD:
+        if isinstance(node.op, Unfold):
             parts = node.inputs[0].frame[0]
             whole, rest = divmod(first, parts)
             coarse = crop(node.inputs[0], whole, (frames + rest + parts - 1) // parts)
             return primitives.window(primitives.unfold(coarse), Window(start=rest), frames)
         sources = [z if z.frames is None else crop(z, first, frames) for z in node.inputs]
-        return primitives.framewise(node.op, sources, y.frame, y.dtype, **node.attrs)
+        return primitives.framewise(primitive_of(node), sources, y.frame, y.dtype)
 
     return crop(x, start, count) if follows_edge_pad(x, _MOST_STEPS) else None

@@ -4,15 +4,17 @@ import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.ir import Size, Tensor, Window, length
-from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
-from tickwise.ops.composites.elementwise.pointwise import CAST, add
+from tickwise.ops.composites.elementwise.pointwise import add
 from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.sliding.resample import copy_frames, shift_of
 from tickwise.ops.composites.sliding.windows import shifted, windows
 from tickwise.ops.composites.spectral.stft import overlap_add
+from tickwise.ops.primitives.pointwise import Cast, Pointwise
+from tickwise.ops.primitives.time import Position, Repeat, TimeWindow
+from tickwise.ops.primitives.views import Expand, Reshape, Transpose
 from tickwise.ops.table import aten
 
 _LEAST_PROBE_FRAMES = 1 << 16
@@ -33,23 +35,24 @@ def _as_line(index: Tensor) -> tuple[int, np.ndarray]:
     if node is None or index.dtype.kind != "i":
         raise _irregular()
     match node.op, [_as_line(x) for x in node.inputs]:
-        case (primitives.POSITION, []):
+        case (Position(), []):
             return 1, np.zeros((), int)
-        case ("add", [(a, first), (b, second)]):
+        case (Pointwise(name="add"), [(a, first), (b, second)]):
             return a + b, first + second
-        case ("sub", [(a, first), (b, second)]):
+        case (Pointwise(name="sub"), [(a, first), (b, second)]):
             return a - b, first - second
-        case ("mul", [(step, offsets), (0, by)] | [(0, by), (step, offsets)]) if np.ptp(by) == 0:
+        case (Pointwise(name="mul"), [(step, offsets), (0, by)] | [(0, by), (step, offsets)]) if (
+            np.ptp(by) == 0
+        ):
             return step * int(by.flat[0]), offsets * by
-        case (primitives.RESHAPE, [(step, offsets)]):
+        case (Reshape(), [(step, offsets)]):
             return step, offsets.reshape(index.frame)
-        case (primitives.TRANSPOSE, [(step, offsets)]):
-            return step, offsets[None].transpose(node.attrs["order"])[0, ...]
-        case (primitives.WINDOW, [(step, offsets)]) if node.attrs["window"].fill is None:
-            window = node.attrs["window"]
+        case (Transpose(order), [(step, offsets)]):
+            return step, offsets[None].transpose(order)[0, ...]
+        case (TimeWindow(window), [(step, offsets)]) if window.fill is None:
             taps = step * (window.start + window.dilation * np.arange(window.size))
             return step * window.stride, np.add.outer(taps, offsets).reshape(index.frame)
-        case (op, [(step, offsets)]) if op in (primitives.EXPAND, primitives.REPEAT, CAST):
+        case (Expand() | Repeat() | Cast(), [(step, offsets)]):
             return step, np.broadcast_to(offsets, index.frame)
     raise _irregular()
 

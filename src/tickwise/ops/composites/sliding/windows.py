@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import not_streamable
-from tickwise.ir import Fill, Length, Size, Tensor, Window, constant, length
+from tickwise.ir import Fill, Length, Role, Size, Tensor, Window, constant, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift, static, wrap
 from tickwise.ops.builder import current
 from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.indexing.join import join_static
 from tickwise.ops.composites.sliding.cropping import cropped_early
-from tickwise.ops.table import Role, aten, role_of
+from tickwise.ops.primitives.time import Repeat
+from tickwise.ops.table import aten
 
 
 def fixed_offset(offset: Size, doing: str) -> int:
@@ -46,10 +47,9 @@ def _fold_into(x: Tensor, window: Window, count: Size) -> tuple[Tensor, Window]:
     assert x.frames is not None
     if not _pads(window, count, x.frames):
         window = dataclasses.replace(window, fill=None)
-    node = primitives.producer(x, primitives.WINDOW)
-    if node is None or (inner := node.attrs["window"]).size != 1 or inner.stride != 1:
+    if (found := primitives.window_behind(x)) is None or not found[0].size == found[0].stride == 1:
         return x, window
-    (source,) = node.inputs
+    inner, source = found
     assert source.frames is not None
     if _pads(window, count, x.frames):
         keeps_all = inner.start <= 0 and length.never_negative(
@@ -122,16 +122,15 @@ def before_time_pad(x: Array, fill: Fill) -> tuple[Array, Any]:
 
     A layer that pads space and slides over time then keeps one history, not two.
     """
-    node = primitives.producer(x.tensor, primitives.WINDOW)
-    if node is not None:
-        inner, axis, frames = node.attrs["window"], x.time_axis, x.frames
+    if (found := primitives.window_behind(x.tensor)) is not None:
+        (inner, source), axis, frames = found, x.time_axis, x.frames
         commutes = not isinstance(inner.fill, float) or inner.fill == fill
         if inner.size == 1 and commutes and axis is not None and x.axes[axis] == (0,):
 
             def redo(y: Array) -> Array:
                 return Array(primitives.window(y.tensor, inner, frames), y.axes)
 
-            return Array(node.inputs[0], x.axes), redo
+            return Array(source, x.axes), redo
     return x, lambda y: y
 
 
@@ -192,7 +191,7 @@ def repeated_value(x: Array) -> Any:
     """The value of an array that holds a single one, as `zeros(n)` does; else None."""
     tensor = x.tensor
     while node := current().producers.get(tensor):
-        if node.op != primitives.REPEAT and role_of(node.op) is not Role.VIEW:
+        if not isinstance(node.op, Repeat) and node.op.role is not Role.VIEW:
             break
         tensor = node.inputs[0]
     return tensor.scalar

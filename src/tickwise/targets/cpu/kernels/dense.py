@@ -36,12 +36,12 @@ def _contiguous_depth(k: Kernel, node: Node, x: Place) -> list[int]:
     runs = k.runs([x], _depth_axes(node, x))
     if not runs or x.wraps(runs[-1][-1]):
         return []
-    return runs[-1] if node.attrs["groups"] == 1 else [len(x.shape) - 1]
+    return runs[-1] if node.op.groups == 1 else [len(x.shape) - 1]
 
 
 def wants_copy(k: Kernel, node: Node, x: Place) -> bool:
     """Whether to gather the taps first, rather than compute an address for nearly every input."""
-    if node.attrs["groups"] > 1:
+    if node.op.groups > 1:
         return x.wraps(len(x.shape) - 1)
     depth = math.prod(x.shape[axis] for axis in _contiguous_depth(k, node, x))
     return depth < min(4, math.prod(node.inputs[1].frame[1:]))
@@ -50,7 +50,7 @@ def wants_copy(k: Kernel, node: Node, x: Place) -> bool:
 def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
     _, weight, bias = node.inputs
     assert weight.value is not None and bias.value is not None
-    groups, lanes = node.attrs["groups"], k.target.lanes
+    groups, lanes = node.op.groups, k.target.lanes
     outputs, channel = weight.frame[0] // groups, len(x.shape) - 1
     inner = _contiguous_depth(k, node, x)
     tap_axes = [axis for axis in _depth_axes(node, x) if axis not in inner]

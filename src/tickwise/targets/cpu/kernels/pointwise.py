@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tickwise.ir import BOOL, FLOAT, Node, Tensor
-from tickwise.ops import primitives
-from tickwise.ops.composites.elementwise.pointwise import CAST
-from tickwise.ops.table import PRIMITIVES
+from tickwise.ops.primitives.pointwise import Cast
+from tickwise.ops.primitives.views import Reshape
 from tickwise.plan.fuse import runs_on_lanes
 from tickwise.targets.cpu.places import Place
 from tickwise.targets.cpu.writer import Index, Kernel, c_type
@@ -54,7 +53,7 @@ class Tail:
             names[self.head] = declare(self.head, head)
         for node in self.nodes:
             operands = [operand(node, x) for x in node.inputs]
-            if node.op == primitives.RESHAPE:
+            if isinstance(node.op, Reshape):
                 names[node.output] = operands[0]
             else:
                 names[node.output] = declare(node.output, _form(node, on_lanes).format(*operands))
@@ -74,8 +73,8 @@ class Tail:
 
 
 def _form(node: Node, on_lanes: bool) -> str:
-    if node.op != CAST:
-        return PRIMITIVES[node.op].vector if on_lanes else PRIMITIVES[node.op].c
+    if not isinstance(node.op, Cast):
+        return node.op.vector if on_lanes else node.op.c
     if node.output.dtype == BOOL:
         return "{0} != 0"
     if on_lanes:
@@ -85,12 +84,12 @@ def _form(node: Node, on_lanes: bool) -> str:
 
 def copy(source: Place, destination: Place) -> Tail:
     x, y = (Tensor(None, (), source.buffer.dtype) for _ in range(2))
-    node = Node(primitives.RESHAPE, (x,), (y,), {}, "")
+    node = Node(Reshape(), (x,), (y,), "")
     return Tail(None, [node], {(node, x): source}, [(y, destination)])
 
 
 def pointwise(k: Kernel, tail: Tail) -> None:
-    computing = [node for node in tail.nodes if node.op != primitives.RESHAPE]
+    computing = [node for node in tail.nodes if not isinstance(node.op, Reshape)]
     tail = tail.mapped(lambda place: place.picked([*range(len(place.shape)), None]))
     places, shape = tail.places, tail.places[0].shape
     runs = k.runs(places, range(len(shape)))

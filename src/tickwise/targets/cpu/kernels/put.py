@@ -3,7 +3,7 @@
 import contextlib
 
 from tickwise.ir import FLOAT
-from tickwise.ops.table import PRIMITIVES
+from tickwise.ops.primitives.base import PRIMITIVES
 from tickwise.targets.cpu.places import Place
 from tickwise.targets.cpu.writer import Kernel, c_type
 

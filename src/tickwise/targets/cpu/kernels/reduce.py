@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tickwise.ir import FLOAT, Node
-from tickwise.ops.table import PRIMITIVES
+from tickwise.ops.primitives.base import PRIMITIVES
 from tickwise.targets.cpu.kernels.pointwise import Tail
 from tickwise.targets.cpu.places import Place
 from tickwise.targets.cpu.writer import Index, Kernel, c_type
@@ -17,7 +17,7 @@ _UNROLLED_TAPS = 3
 def reduce(k: Kernel, node: Node, factors: Sequence[Place], tail: Tail) -> None:
     """`factors` have the full shape; `tail` has it without the reduced axes."""
     rank = len(factors[0].shape)
-    reduced = [axis + 1 for axis in node.attrs["axes"]]
+    reduced = [axis + 1 for axis in node.op.axes]
     kept = [axis for axis in range(rank) if axis not in reduced]
     # A spare axis of size 1 stands in for the lanes where no real one can.
     factors = [x.picked([*kept, None, *reduced]) for x in factors]
@@ -53,7 +53,7 @@ def _over_taps(k: Kernel, shape: Sequence[int], taps: Sequence[Sequence[int]]) -
 def _on_scalars(
     k: Kernel, node: Node, factors: Sequence[Place], tail: Tail, taps: list[list[int]]
 ) -> None:
-    shape, how, dtype = factors[0].shape, node.attrs["how"], node.output.dtype
+    shape, how, dtype = factors[0].shape, node.op.how, node.output.dtype
     row: Index = [("row", range(len(tail.places[0].shape)))]
     form = PRIMITIVES[{"sum": "add", "max": "maximum", "min": "minimum"}[how]].c
 
@@ -74,7 +74,7 @@ def _across_lanes(
 ) -> None:
     """Each lane is one output. Neighbouring rows share the loads that they have in common."""
     shape, lanes = factors[0].shape, k.target.lanes
-    combine, identity = _FORMS[node.attrs["how"]]
+    combine, identity = _FORMS[node.op.how]
     row_axes = [a for a in range(len(tail.places[0].shape)) if a != axis and shape[a] > 1]
     outer, inner = row_axes[:-1], row_axes[-1:]
     rows = math.prod(shape[a] for a in inner)
@@ -82,7 +82,7 @@ def _across_lanes(
     vectors = -(-shape[axis] // lanes)
     height = max(h for h in range(1, min(rows, 8) + 1) if rows % h == 0 or (h == 4 and rows > 8))
     panel = max(v for v in range(1, sums // height + 1) if vectors % v == 0 or v <= 2)
-    k.note = f"{node.attrs['how']} {height}x{min(panel, vectors)}"
+    k.note = f"{node.op.how} {height}x{min(panel, vectors)}"
 
     def compute(tile_rows: int, width: int) -> None:
         count = -(-width // lanes)
@@ -120,11 +120,11 @@ def _along_lanes(
 ) -> None:
     """The lanes hold parts of one output, and are folded at the end."""
     shape, lanes = factors[0].shape, k.target.lanes
-    combine, identity = _FORMS[node.attrs["how"]]
+    combine, identity = _FORMS[node.op.how]
     row_axes = range(len(tail.places[0].shape))
     size = math.prod(shape[axis] for axis in run)
     chains = min(4, -(-size // lanes))
-    k.note = f"{node.attrs['how']} along lanes"
+    k.note = f"{node.op.how} along lanes"
     with k.loop("row", k.count(shape, row_axes)):
         k.line(f"tw_vec none = tw_splat({identity}), sum[] = {{{', '.join(['none'] * chains)}}};")
         with _over_taps(k, shape, taps) as at:

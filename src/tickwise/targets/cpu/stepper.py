@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from tickwise.ir import Graph
-from tickwise.ir.routine import Routine
+from tickwise.stream.machine import Machine
 from tickwise.targets.cpu import compiler
 from tickwise.targets.cpu.emit import has_denormal_literal, header
 from tickwise.targets.cpu.layout import SLACK, Layout, lay_out
@@ -64,10 +64,10 @@ def _source(layout: Layout, target: Target) -> str:
     )
 
 
-class NativeRoutine:
+class NativeStepper:
     """`variables` are views of the memory that a call reads and updates, a row per replica."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, routine: Machine) -> None:
         found = compiler.find_compiler()
         function = lower_routine(Storage(found.target, Batch()), routine)
         self.layout = layout = lay_out([function], function.inputs)
@@ -79,10 +79,10 @@ class NativeRoutine:
             x: state[layout.offsets[buffer] :][: buffer.nbytes]
             .view(x.dtype)
             .reshape(routine.replicas, *x.frame)
-            for x, buffer in zip(routine.graph.inputs, function.inputs, strict=True)
+            for x, buffer in zip(routine.variables, function.inputs, strict=True)
         }
         pointers = [ctypes.c_void_p(address(block)) for block in self._memory]
         self._call = functools.partial(self._library.tw_routine, *pointers)
 
-    def __call__(self) -> None:
+    def step(self) -> None:
         self._call()
