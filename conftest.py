@@ -15,6 +15,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests")  # so that checks outside test modules show their values too
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,295 @@
+"""Files as people have them: each gives its values, or an error that names the cause."""
+
+import contextlib
+import io
+import os
+import struct
+
+import numpy as np
+import pytest
+import soundfile
+
+import tickwise as tw
+from tests.support.command import pipe_of, read
+from tickwise.cli import inputs
+
+TIME = np.arange(24001)[:, None] / 16000
+SOUND = 0.4 * np.sin(2 * np.pi * TIME * [220, 330]) + 0.05 * np.sin(2 * np.pi * 900 * TIME**2)
+SOUND *= np.sin(np.pi * TIME / TIME[-1])  # lossy encoders smear an abrupt end
+VALUES = [[0.5, -1.25], [1234.5, 2], [-3e-7, 4.125]]
+
+
+def audio(format="WAV", subtype="PCM_16", sound=SOUND):
+    soundfile.write(file := io.BytesIO(), sound, 16000, subtype, format=format)
+    return file.getvalue()
+
+
+def array(x):
+    np.save(file := io.BytesIO(), x)
+    return file.getvalue()
+
+
+def patched(data, position, new):
+    return data[:position] + new + data[position + len(new) :]
+
+
+def sized(data, riff, samples):
+    return patched(patched(data, 4, struct.pack("<I", riff)), 40, struct.pack("<I", samples))
+
+
+def with_chunks(data, before, after):
+    body = data[8:36] + before + data[36:] + after
+    return b"RIFF" + struct.pack("<I", len(body)) + body
+
+
+@pytest.fixture(params=["file", "pipe"])
+def given(request, tmp_path):
+    def read_bytes(data, **options):
+        data = data.encode() if isinstance(data, str) else data
+        (path := tmp_path / "input").write_bytes(data)
+        with pipe_of(data) if request.param == "pipe" else contextlib.nullcontext(path) as name:
+            return read(name, **options)
+
+    return read_bytes
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "step"),
+    [
+        *[
+            (format, subtype, step)
+            for format in ("WAV", "WAVEX", "RF64")
+            for subtype, step in {
+                "PCM_U8": 2**-7,
+                "PCM_16": 2**-15,
+                "PCM_24": 2**-23,
+                "PCM_32": 2**-24,
+                "FLOAT": 2**-24,
+                "DOUBLE": 0,
+                "ULAW": 2**-6,
+                "ALAW": 2**-6,
+            }.items()
+        ],
+        ("FLAC", "PCM_S8", 2**-7),
+        ("FLAC", "PCM_16", 2**-15),
+        ("FLAC", "PCM_24", 2**-23),
+        ("OGG", "VORBIS", 0.1),
+        ("OGG", "OPUS", 0.1),
+    ],
+)
+def test_each_audio_encoding_gives_the_sound(given, format, subtype, step):
+    found, rate = given(data := audio(format, subtype))
+    assert rate == 16000
+    np.testing.assert_allclose(found, SOUND, rtol=0, atol=step)
+    np.testing.assert_allclose(found, soundfile.read(io.BytesIO(data))[0], rtol=0, atol=1e-6)
+
+
+WAV, FLAC, OGG = audio(), audio("FLAC"), audio("OGG", "VORBIS", np.tile(SOUND, (8, 1)))
+SAME_SOUND = {
+    "extra chunks": with_chunks(WAV, b"bext\3\0\0\0abc\0", b"cue \4\0\0\0\0\0\0\0"),
+    "a long chunk": with_chunks(WAV, b"JUNK\0\0\2\0" + bytes(1 << 17), b""),
+    "a tag at the end": WAV + b"TAG" + b"x" * 125,
+    "padded to a sector": WAV + bytes(-len(WAV) % 512),
+    "length of all ones": sized(WAV, 0xFFFFFFFF, 0xFFFFFFFF),
+    "length near 2 GB": sized(WAV, 0x7FFFF024, 0x7FFFF000),
+    "length of 2 GB": sized(WAV, 0x80000024, 0x80000000),
+    "length never filled in": sized(WAV, 36, 0),
+    "RF64 of unknown length": patched(audio("RF64"), 20, bytes(24)),
+    "FLAC of unknown length": patched(FLAC, 22, bytes(4)),
+    "FLAC after a tag": b"ID3\3\0\0\0\0\1\2" + bytes(130) + FLAC,
+}
+
+
+@pytest.mark.parametrize("form", SAME_SOUND)
+def test_other_forms_of_a_file_give_the_same_sound(given, form):
+    np.testing.assert_allclose(given(SAME_SOUND[form])[0], SOUND, rtol=0, atol=2**-15)
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_24"])
+def test_the_byte_that_evens_a_wav_of_unknown_length_is_no_sample(given, subtype):
+    data = audio(subtype=subtype, sound=SOUND[:, 0])
+    assert len(data) % 2 == 0
+    found = given(sized(data, 0xFFFFFFFF, 0xFFFFFFFF))[0]
+    np.testing.assert_allclose(found, SOUND[:, :1], rtol=0, atol=2**-7)
+
+
+def test_an_empty_wav_is_not_read_on_into_its_metadata(given):
+    data = with_chunks(audio(sound=SOUND[:0]), b"", b"LIST\4\0\0\0INFO")
+    assert given(data)[0].shape == (0, 2)
+
+
+def test_raw_samples_and_a_choice_of_channels(given):
+    found, _ = given(b"\0\0\x80\0\0\x40\xff\xff\xff\0\0\0", raw="s24le", channels=2, columns="21")
+    assert found.tolist() == [[0.5, -1], [0, -(2**-23)]]
+    with pytest.raises(tw.BadInput, match="ends within a frame"):
+        given(bytes(6), raw="s16le", channels=2)
+
+
+DAMAGED = {
+    "nothing": (b"", "empty"),
+    "WAV cut in its header": (WAV[:30], "cut off"),
+    "WAV cut at a frame": (WAV[:-400], "expected 24,001 frames, got 23,901"),
+    "WAV of unknown length, cut": (sized(WAV, 0, 0)[:-1], "ends within a frame"),
+    "WAV with a stale length": (sized(WAV, 4036, 4000), "goes on after"),
+    "two WAVs": (WAV + WAV, "goes on after"),
+    "WAV without channels": (patched(WAV, 22, b"\0"), "0 channels"),
+    "ADPCM": (audio(subtype="IMA_ADPCM"), "format 0x11.*ffmpeg"),
+    "RF64 cut": (audio("RF64")[:-4], "cut off"),
+    "FLAC cut": (FLAC[:-100], "cut off or damaged"),
+    "FLAC with a hole": (patched(FLAC, len(FLAC) // 2, bytes(8)), "cut off or damaged"),
+    "FLAC with a wrong length": (patched(FLAC, 24, b"\1"), "MD5"),
+    "Ogg cut in a page": (OGG[:-100], "cut off"),
+    "Ogg cut at a page": (OGG[: OGG.rindex(b"OggS")], "last Ogg page"),
+    "Ogg with a hole": (patched(OGG, len(OGG) // 2, b"hole"), "damaged"),
+    "Ogg with a damaged end": (patched(OGG, len(OGG) - 50, b"hole"), "damaged"),
+    "two Oggs": (OGG + audio("OGG", "VORBIS"), "several Ogg streams"),
+    "AIFF": (audio("AIFF"), "ffmpeg"),
+    "bare samples": (WAV[44:], "--raw"),
+    "a workbook": (b"PK\3\4...", "zip archive"),
+    ".npy cut": (array(SOUND)[:-8], "cut off"),
+    ".npy cut in its header": (array(SOUND)[:40], "cut off"),
+    "two arrays": (array(SOUND) * 2, "more than one array"),
+    "objects": (array(np.array([{}])), "got object"),
+    "complex numbers": (array(SOUND * 1j), "got complex128"),
+}
+
+
+@pytest.mark.parametrize("form", DAMAGED)
+def test_a_damaged_or_foreign_file_is_refused(given, form):
+    data, message = DAMAGED[form]
+    with pytest.raises(tw.BadInput, match=message):
+        given(data)
+
+
+CLEAN = "x,y\n0.5,-1.25\n1234.5,2\n-3e-7,4.125\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+STAMPED = "time,x,y\n" + "".join(f"2024-01-01 10:0{i},{x},{y}\n" for i, (x, y) in enumerate(VALUES))
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (CLEAN, {}),
+        (CLEAN[4:], {}),
+        (EUROPEAN, {}),
+        (EUROPEAN.replace(";", "\t"), {}),
+        (CLEAN.replace(",", ";"), {}),
+        (CLEAN.replace(",", "|"), {}),
+        ("# " + CLEAN.replace(",", "   "), {"columns": "xy"}),
+        (CLEAN.replace(",", " , "), {"columns": "XY"}),
+        (CLEAN.replace("\n", "\r\n").encode("utf-8-sig"), {"columns": "xy"}),
+        (CLEAN[4:].encode("utf-8-sig"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.encode("utf-16"), {}),
+        (CLEAN.replace("x", "°C").encode("cp1252"), {"columns": ["°C", "y"]}),
+        (CLEAN.replace("\n", "\n\n,\n  \n# a note, 7\n"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN.replace("-", "\u2212"), {}),
+        ("sep=;\n" + EUROPEAN, {}),
+        ("Run 5; bench, left\nRate,100\n\n" + CLEAN.replace("y\n", "y\ng,g\n"), {"columns": "xy"}),
+        ("Sensor,7,rev,2\n" * 40 + CLEAN, {"skip_rows": 40}),
+        (
+            '"x\n(g)","y"\n"0,5","-1,25"\n"1.234,5","2"\n"-3e-7","4,125"\n',
+            {"columns": ["x (g)", "y"]},
+        ),
+        (EUROPEAN.replace("1234", "1\u202f234"), {}),
+        (STAMPED, {"columns": "xy"}),
+        (STAMPED, {"columns": ["2-"]}),
+        (STAMPED.replace("y\n", "y\ns,-,1/s\n"), {"columns": "xy"}),
+        (CLEAN.replace("x", "Acc X"), {"columns": ["acc_x", "y"]}),
+        ('y,note,x\n-1.25,,0.5\n2,"a,\nb",1234.5\n4.125,ok,-3e-7\n', {"columns": "xy"}),
+        ("x,y,z\n0.5,-1.25,\n1234.5,2,1\n-3e-7,4.125,1\n", {"columns": "xy"}),
+        ("0,1\n" + CLEAN[4:], {"skip_rows": 1}),
+        (CLEAN.replace("y\n", "y\n-,-\n"), {"skip_rows": 2, "columns": "xy"}),
+    ],
+)
+def test_each_way_to_save_a_table_gives_its_values(given, capsys, text, options):
+    assert given(text, size=2, **options)[0].tolist() == VALUES
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("1,5\n2,25\n", {"decimal": ","}, [[1.5], [2.25]]),
+        ("1,5\n2,25\n", {"decimal": "."}, [[1, 5], [2, 25]]),
+        ("a,b\n1,5\n2,25\n", {}, [[1, 5], [2, 25]]),
+        ("1,234;5\n", {"decimal": ","}, [[1.234, 5]]),
+        ("1,234;5\n", {"decimal": "."}, [[1234, 5]]),
+        ("1,234;5\n0,5;6\n", {}, [[1.234, 5], [0.5, 6]]),
+        ("1.234\n5.678\n", {}, [[1.234], [5.678]]),
+        ("0,1\n0.5,2\n", {"skip_rows": 0}, [[0, 1], [0.5, 2]]),
+        ("nan,-inf\n0.5,2\n", {}, [[np.nan, -np.inf], [0.5, 2]]),
+    ],
+)
+def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected):
+    np.testing.assert_array_equal(given(text, **options)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("1,5\n2,25\n", {}, "line 1: '1,5' is ambiguous.*--decimal"),
+        ("Level, dB\n1,5\n2,25\n", {}, "ambiguous.*--decimal"),
+        ("a,b\n1,05\n2,25\n", {}, "ambiguous.*--decimal"),
+        ("level\n1,5\n2\n2,25\n3,5\n", {}, "ambiguous.*--decimal"),
+        ("a;b\n1,234;5\n", {}, r"line 2, column 1 \(a\): '1,234' is ambiguous.*1234.*1\.234"),
+        ("1.234;5\n", {}, "ambiguous"),
+        ("0,5;1\n1.234;5\n", {}, "line 2.*ambiguous"),
+        ("0,5;1\n0.5;5\n", {}, "line 2.*does not fit this file's decimal comma"),
+        ("0,1\n" + CLEAN[4:], {}, "line 1.*may number the columns"),
+        (CLEAN.replace("0.5", ""), {}, r"line 2, column 1 \(x\): '' is a missing value"),
+        (
+            CLEAN.replace("0.5,-1.25", "0.5 g,1 g"),
+            {},
+            "line 2.*'0.5 g' is no number.*--skip-rows 2",
+        ),
+        (CLEAN.replace("2\n", "2\0\n"), {}, "zero byte in line 3"),
+        (CLEAN.replace("0.5,-1.25", "N/A,N/A"), {}, "line 2"),
+        (CLEAN.replace("0.5,", ""), {}, "line 2"),
+        (CLEAN.replace(",2", ","), {}, r"line 3, column 2 \(y\): '' is a missing value"),
+        (CLEAN.replace(",2", ",1_0"), {}, "line 3.*no number"),
+        (CLEAN.replace(",2", ",1e999"), {}, "line 3.*too large"),
+        (CLEAN.replace(",2", ",2,5"), {}, "line 3.*expected 2 cells, got 3"),
+        (CLEAN + "0.2", {}, "line 5 is cut off"),
+        (CLEAN + CLEAN, {}, "line 5.*'x' is no number"),
+        (CLEAN + '1,"2\n3,4\n', {}, "unclosed quote"),
+        (CLEAN.encode("utf-16")[:-1], {}, "cut off"),
+        (STAMPED, {}, "column 1 holds '2024-01-01 10:0.'.*--columns 2,3"),
+        (STAMPED + "Total,1235,4.875\n", {"columns": "xy"}, "line 5 starts with 'Total'"),
+        ("t,x\nNaT,0.5\n1,0.5\n2,0.5\n3,0.5\n", {"columns": "x"}, "line 2 starts with 'NaT'"),
+        ("Mar 31,N/A\n" + "Apr 1,0.5\n" * 9, {"columns": "2"}, "line 1.*missing value"),
+        ("IMU,0.5\n" + "IMU,0.5,1\n" * 9, {"columns": "23"}, "line 1 is cut off"),
+        (STAMPED, {"columns": "xz"}, "no column is named 'z'; its header has time, x, y"),
+        (STAMPED, {"columns": ["2-4"]}, "from 1 to 3"),
+        (CLEAN.replace("y", "x"), {"columns": "x"}, "names columns 1 and 2"),
+        ("x,y\n", {}, "no rows of numbers"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_place(given, text, options, message):
+    with pytest.raises(tw.BadInput, match=message):
+        given(text, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        (CLEAN.replace("0.5", "NaN"), "1 of its values"),
+        (CLEAN[:-2], "line 4 has no line end"),
+        (CLEAN.replace("x", "Time (s)"), "--columns 2-"),
+    ],
+)
+def test_a_likely_slip_draws_a_warning(given, capsys, text, warning):
+    assert given(text)[0].shape == (3, 2) and warning in capsys.readouterr().err
+
+
+def test_rows_on_a_live_pipe_are_not_held_back():
+    reader, writer = os.pipe()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, reader)
+        stack.callback(os.close, writer)
+        os.write(writer, b"0.5,1\n" * 32)
+        blocks = inputs.open_input(f"/dev/fd/{reader}", inputs.Reading(), stack).content.blocks(99)
+        assert len(next(blocks)) == 32
+        os.write(writer, b"2,3\n4,")
+        assert next(blocks).tolist() == [[2, 3]]

@@ -1,0 +1,26 @@
+"""The law on random networks.
+
+For a long run: `python -m tools.random_networks FIRST STOP`.
+"""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.models.random_networks import check_network
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("share", range(4))
+@settings(max_examples=12)
+@given(seed=st.integers(0, 2**20))
+def test_any_network_and_chunking_matches_offline(share, seed):
+    check_network(seed + share * 2**20)
+
+
+def test_linear_upsampling_passes_no_nan_through_a_weight_of_zero():
+    check_network(3007)
+
+
+def test_a_network_whose_shortest_input_crashes_onednn():
+    check_network(575)
