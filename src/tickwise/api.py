@@ -1,15 +1,13 @@
 """`compile`: imports a model, and has it built."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tickwise.errors import BadInput
+from tickwise import pipeline
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.build import Options, frame_count
 from tickwise.runtime.program import Program
-from tickwise.stream.verify import verify
 
 
 def compile(
@@ -45,17 +43,5 @@ def compile(
     """
     options = Options.checked(chunk, backend, device, sample_rate)
     max_length = frame_count("max_length", max_length)
-    if isinstance(model, str | os.PathLike):
-        from tickwise.importers import onnx
-
-        imported = onnx.import_model(model, example, time_dim, max_length, inputs, outputs)
-        verify(imported.graph)  # the back ends trust a graph, and this one came from a file
-    elif inputs is not None or outputs is not None:
-        raise BadInput(
-            "`inputs` and `outputs` name tensors of an ONNX file; pass a submodule instead"
-        )
-    else:
-        from tickwise.importers import torch
-
-        imported = torch.import_model(model, example, time_dim, max_length)
+    imported = pipeline.to_model(model, example, time_dim, max_length, inputs, outputs)
     return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

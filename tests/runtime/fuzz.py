@@ -7,6 +7,7 @@ import random
 import re
 
 import numpy as np
+from tickwise.targets.cpu.target import multiply_adds
 
 import tickwise as tw
 from tests.runtime.invented import Inventor
@@ -15,7 +16,6 @@ from tickwise.ops.table import PRIMITIVES
 from tickwise.runtime import container, saved, snapshots
 from tickwise.runtime.build import Options
 from tickwise.runtime.serial import DTYPES
-from tickwise.targets.cpu.target import multiply_adds
 
 FIXTURE = FIXTURES / f"program{saved.VERSION}_snapshot{snapshots.VERSION}"
 PROGRAM, SNAPSHOT = ((FIXTURE / name).read_bytes() for name in ("model.tick", "stream.snapshot"))

@@ -57,6 +57,16 @@ class Model:
     remembers_all: bool  # attends to the whole past, up to the limit
     pack: Callable[[Sequence[Any]], Any] | None  # rebuilds nested outputs; None for a bare tensor
 
+    def __str__(self) -> str:
+        ports = [("takes", x) for x in self.inputs] + [("gives", y) for y in self.outputs]
+        lines = [
+            f"{verb} {p.name}: {p.dtype}[{', '.join(map(str, p.shape('time')))}]"
+            for verb, p in ports
+        ]
+        lines += [f"needs {need.slack} >= 0  # {need.source}" for need in self.requirements]
+        lines += [f"needs T <= {self.limit.total}  # {self.limit.cause}"] if self.limit else []
+        return "\n".join([*lines, "", str(self.graph)])
+
 
 def leaves(value: Any) -> list[Any]:
     """The arrays in a nested result, in order."""

@@ -1,1 +1,1 @@
-"""From a machine to a schedule."""
+"""From a machine to a schedule: kernel calls as data. Nothing here knows C."""

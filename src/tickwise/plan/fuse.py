@@ -1,8 +1,11 @@
 """Groups pointwise ops with the op that feeds them, so that values stay in registers."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
 
 from tickwise.ir import BOOL, FLOAT, Graph, Node, Role, Tensor
+from tickwise.ops.primitives.loops import Scan
 from tickwise.ops.primitives.pointwise import Pointwise
 from tickwise.ops.primitives.views import Reshape
 
@@ -15,14 +18,18 @@ class Group:
 
     head: Node | None
     tail: list[Node] = field(default_factory=list)
+    escaping: list[Tensor] = field(default_factory=list)  # its results that are needed outside
+    body: Fused | None = None  # of a head that has one
 
     @property
     def nodes(self) -> list[Node]:
         return self.tail if self.head is None else [self.head, *self.tail]
 
 
-def is_view(node: Node) -> bool:
-    return node.op.role is Role.VIEW
+@dataclass(frozen=True)
+class Fused:
+    graph: Graph
+    groups: tuple[Group, ...]  # every node is in one, and they can run in this order
 
 
 def extent(x: Tensor) -> tuple[int, ...]:
@@ -40,9 +47,28 @@ def runs_on_lanes(node: Node) -> bool:
     return isinstance(node.op, Pointwise) and node.op.has_vector_form(node)
 
 
-def fuse(graph: Graph) -> list[Group]:
-    """Every node in one group, in an order in which the groups can run."""
-    return _Fuser(graph).run()
+def fuse(graph: Graph) -> Fused:
+    fuser, outputs = _Fuser(graph), set(graph.outputs)
+    groups = fuser.run()
+    for group in groups:
+        inside = set(group.nodes)
+        results = (y for node in group.nodes for y in node.outputs)
+        group.escaping = [
+            y for y in results if y in outputs or not inside.issuperset(fuser.readers.get(y, ()))
+        ]
+        if group.head is not None and group.head.op.bodies:
+            group.body = fuse(_needed_body(group.head, group.escaping))
+    return Fused(graph, tuple(groups))
+
+
+def _needed_body(node: Node, escaping: list[Tensor]) -> Graph:
+    """A scan need not stack the outputs that nobody reads."""
+    (body,) = node.op.bodies
+    if isinstance(node.op, Scan):
+        stacked = zip(node.outputs, body.outputs[node.op.carries :], strict=True)
+        needed = (item for y, item in stacked if y in escaping)
+        body = replace(body, outputs=(*body.outputs[: node.op.carries], *needed))
+    return body.pruned()
 
 
 class _Fuser:
@@ -59,7 +85,7 @@ class _Fuser:
         for node in self.graph.nodes:
             if node.op.role is Role.POINTWISE or (renames(node) and node.inputs[0] in self.waiting):
                 self.add_pointwise(node)
-            elif is_view(node):
+            elif node.op.role is Role.VIEW:
                 self.add_view(node)
             else:
                 self.start(Group(node))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
+from tickwise import pipeline
 from tickwise.ir import Kind
 from tickwise.popxl import _printing, dtypes
 from tickwise.popxl._data import as_array
@@ -20,6 +21,7 @@ from tickwise.popxl._weights import Weight
 from tickwise.popxl.streams import DeviceToHostStream, HostToDeviceStream
 from tickwise.popxl.tensor import Constant, Tensor, Variable
 from tickwise.runtime.memory_report import MemoryReport, TensorMemory, memory_report, not_planned
+from tickwise.targets.cpu import compiler
 from tickwise.targets.cpu.stepper import NativeStepper
 
 if TYPE_CHECKING:
@@ -51,7 +53,8 @@ class Session:
         self._ir, self._lowered = ir, lower(ir)
         self._stepper: NativeStepper | TorchStepper
         if backend == "native":
-            self._stepper = NativeStepper(self._lowered.machine)
+            target = compiler.find_compiler().target
+            self._stepper = NativeStepper(pipeline.to_artifact(self._lowered.machine, target))
         else:
             from tickwise.targets.torch import stepper
 
@@ -259,7 +262,7 @@ class Session:
         """Each tensor's kind, bytes, live range and offset in the native code, and the peak."""
         if not isinstance(self._stepper, NativeStepper):
             raise not_planned()
-        report = memory_report(self._stepper.layout)
+        report = memory_report(self._stepper.memory)
         stored = {x.name for x in report.tensors}
         kinds: dict[type, Kind] = {Constant: Kind.CONSTANT, Variable: Kind.VARIABLE}
         others = [

@@ -6,14 +6,12 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tickwise import pipeline
 from tickwise.errors import BadInput, Error, OutOfMemory
 from tickwise.ir.model import Model
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
-from tickwise.stream import limits
 from tickwise.stream.machine import Machine
-from tickwise.stream.streamify import streamify
-from tickwise.stream.timing import timing_of
 from tickwise.targets.cpu.engine import NativeEngine
 from tickwise.targets.engine import Engine
 
@@ -63,9 +61,7 @@ def build(model: Model, options: Options, flavour: Flavour) -> Interface:
 
 
 def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
-    limits.check_graph(model.graph)
-    machine = streamify(model, timing_of(model.graph))
-    limits.check_machine(machine)
+    machine = pipeline.to_machine(model)
     engine: Engine
     if options.backend == "torch":
         if importlib.util.find_spec("torch") is None:
@@ -74,6 +70,5 @@ def _build(model: Model, options: Options, flavour: Flavour) -> Interface:
 
         engine = TorchEngine(machine, options.device)
     else:
-        limit = None if model.limit is None else model.limit.total
-        engine = NativeEngine(machine, options.chunk_units(machine), limit)
+        engine = NativeEngine(machine, options.chunk_units(machine), pipeline.to_artifact)
     return Interface(model, machine, engine, flavour)

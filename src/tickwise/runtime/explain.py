@@ -1,5 +1,6 @@
 """What streaming made of each layer."""
 
+import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,11 @@ def layers(interface: Interface) -> list[Layer]:
     for kernel in interface.engine.kernels:
         for position, source in enumerate(kernel.sources):
             kernels.get(source, []).append("fused" if position else kernel.description)
-    carries = interface.machine.carries
+    held = collections.Counter[str]()
+    for x, source in interface.machine.carries.items():
+        held[source] += x.nbytes
+    for history in interface.machine.histories:
+        held[history.source] += interface.engine.history_bytes(history)
     spans = input_spans(interface.model.graph, timing)
 
     def reach(y: Tensor) -> int:
@@ -48,8 +53,7 @@ def layers(interface: Interface) -> list[Layer]:
             name,
             Fraction(timing.per_tick(y), timing.per_tick(reference)),
             reach(y),
-            interface.engine.history_bytes(name)
-            + sum(x.nbytes for x, source in carries.items() if source == name),
+            held[name],
             tuple(dict.fromkeys(kernels[name])),
         )
         for name, y in last.items()

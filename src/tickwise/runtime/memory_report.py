@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 from tickwise.errors import Error
 from tickwise.ir import Kind
 from tickwise.plan.arena import aligned
+from tickwise.plan.memory import Memory
+from tickwise.plan.places import Space
 from tickwise.runtime.explain import printable, table
 from tickwise.runtime.interface import Interface
 from tickwise.targets.cpu.engine import NativeEngine
-from tickwise.targets.cpu.layout import Layout, lifetimes
-from tickwise.targets.cpu.places import Buffer, Space
-from tickwise.targets.cpu.steps import buffers_of, calls_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -120,28 +119,21 @@ def of_stream(interface: Interface) -> MemoryReport:
     """The variables are those of one stream; the intermediates, those of one batch of ticks."""
     if not isinstance(interface.engine, NativeEngine):
         raise not_planned()
-    return memory_report(interface.engine.states("stream").build.layout)
+    return memory_report(interface.engine.memory)
 
 
-def memory_report(layout: Layout) -> MemoryReport:
-    """Of the layout's first function. A buffer without a name takes that of its first user."""
-    function = layout.functions[0]
-    found: dict[Buffer, str] = {}
-    for call in calls_of(function.steps):
-        for buffer in buffers_of(call):
-            users = (node for node in call.nodes if buffer.tensor in (*node.outputs, *node.inputs))
-            found.setdefault(buffer, next(users, call.nodes[0]).source or "model")
-    lives = lifetimes(function)
-    found |= dict.fromkeys(function.inputs, "input")
+def memory_report(memory: Memory) -> MemoryReport:
+    """Of the step. A buffer without a name takes that of its layer."""
+    lives = {buffer: (life.first, life.last) for buffer, life in memory.lifetimes.items()}
     tensors = [
         TensorMemory(
-            (buffer.tensor and buffer.tensor.name) or found.get(buffer, "input"),
+            memory.labels[buffer].owner,
             _KINDS[buffer.space].value,
             buffer.nbytes,
             offset,
-            (lives[buffer].first, lives[buffer].last) if buffer in lives else None,
+            lives.get(buffer),
         )
-        for buffer, offset in layout.offsets.items()
+        for buffer, offset in memory.offsets.items()
         if buffer.nbytes and (buffer in lives or buffer.space is not Space.SCRATCH)
     ]
     tensors.sort(key=lambda x: (x.live or (-1, -1), x.kind, x.offset))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
+from tickwise import pipeline
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import Model
 from tickwise.runtime import atomic, explain, memory_report, ports, saved
@@ -16,7 +17,6 @@ from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.stream import Stream
 from tickwise.stream import limits, timing
-from tickwise.stream.streamify import streamify
 from tickwise.targets.cpu import export
 
 if TYPE_CHECKING:
@@ -91,7 +91,9 @@ class Program:
         every kind of CPU, unless `cpu` picks one.
         """
         model, machine = self._interface.model, self._interface.machine
-        files = export.files(model, machine, self._options.chunk_units(machine), name, cpu)
+        files = export.files(
+            model, machine, self._options.chunk_units(machine), name, cpu, pipeline.to_artifact
+        )
         atomic.write_generated(folder, files, export.MARK)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
@@ -108,7 +110,7 @@ class Program:
             path,
             serialised(
                 model,
-                streamify(model, timing.timing_in_blocks(model.graph)),
+                pipeline.to_machine(model, in_blocks=True),
                 units,
                 self._sample_rate,
             ),
@@ -136,8 +138,8 @@ class Program:
     @property
     def lookahead(self) -> int:
         """The most input frames that arrive after an output frame's own before it is returned."""
-        schedule, outputs = self._interface.machine.timing, self._interface.model.graph.outputs
-        return max(timing.lookahead(schedule, y, self._reference) for y in outputs)
+        timed, outputs = self._interface.machine.timing, self._interface.model.graph.outputs
+        return max(timing.lookahead(timed, y, self._reference) for y in outputs)
 
     @property
     def ratio(self) -> Fraction:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tickwise.errors import BadInput, Unsupported
+from tickwise.errors import BadInput
 from tickwise.ir import Tensor
 from tickwise.ir.model import Limit, Model, Port, Requirement
 from tickwise.runtime import container, structure
@@ -15,10 +15,6 @@ VERSION = 1
 
 
 def write(model: Model, options: Options) -> bytes:
-    try:
-        verify(model.graph)
-    except BadInput as cause:
-        raise Unsupported(f"cannot save this model; please report it: {cause}") from None
     encoder, limit = Encoder(), model.limit
     content = {
         "graph": encoder.graph(model.graph),

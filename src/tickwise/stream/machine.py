@@ -68,6 +68,10 @@ class Machine:
             for x in node.op.split(node.inputs)[1]
         }
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(node.op, Scan) and node.op.axis == 0 for node in self.step.nodes)
+
     @cached_property
     def no_end(self) -> int:
         """The T of a stream that has not ended: above any real one, yet safe to compute with."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from tickwise.ir import Tensor
+from tickwise.stream.machine import History
 
 Use: TypeAlias = Literal["stream", "pool", "long input"]
 
@@ -90,7 +91,7 @@ class Engine(Protocol):
     @property
     def kernels(self) -> Sequence[KernelInfo]: ...
 
-    def history_bytes(self, source: str) -> int: ...
+    def history_bytes(self, history: History) -> int: ...
 
     def states(self, use: Use, units: int = 0) -> States:
         """`units` is the length of a long input."""

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from tickwise.ir import BOOL, FLOAT, Node, Role, Tensor
+from tickwise.ir.dtypes import DTYPES
 from tickwise.ops.primitives.base import (
     Composites,
     Onnx,
@@ -47,6 +48,9 @@ class Pointwise(Primitive):
         wanted = BOOL if self.takes == "bools" else FLOAT
         return bool(self.vector) and all(x.dtype == wanted for x in node.inputs)
 
+    def c_form(self, node: Node, on_lanes: bool) -> str:
+        return self.vector if on_lanes else self.c
+
     def reference(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
         result: torch.Tensor = getattr(torch, self.in_torch)(*operands)
         return result
@@ -59,7 +63,7 @@ class Pointwise(Primitive):
 
 
 class Cast(Pointwise):
-    """To the dtype of its output, which decides its C form too."""
+    """To the dtype of its output."""
 
     name = "cast"
     slopes = (lambda ops, g, y, x: ops.cast(g, x.dtype),)
@@ -69,6 +73,14 @@ class Cast(Pointwise):
 
     def has_vector_form(self, node: Node) -> bool:
         return {node.inputs[0].dtype, node.output.dtype} == {FLOAT, BOOL}
+
+    def c_form(self, node: Node, on_lanes: bool) -> str:
+        if node.output.dtype == BOOL:
+            return "{0} != 0"
+        if on_lanes:
+            return "tw_select({0}, tw_splat(1.0f), tw_splat(0.0f))"
+        is_bool = node.inputs[0].dtype == BOOL
+        return "{0} != 0" if is_bool else f"({DTYPES[node.output.dtype.name].c}){{0}}"
 
     def reference(self, node: Node, *operands: torch.Tensor) -> torch.Tensor:
         return operands[0].to(torch_dtype(node.output.dtype))

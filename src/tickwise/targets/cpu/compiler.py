@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tickwise.errors import Error
+from tickwise.plan.target import Target
 from tickwise.targets.cpu import cache
-from tickwise.targets.cpu.target import Target
+from tickwise.targets.cpu.cpus import CPUS
 
 # Never -ffast-math: it breaks NaN and infinity.
 _FLAGS = (
@@ -39,11 +40,7 @@ class Compiler:
 
     @property
     def target(self) -> Target:
-        if "__AVX512F__" in self.macros:
-            return Target(lanes=16, registers=32)
-        if "__AVX__" in self.macros:
-            return Target(lanes=8, registers=16)
-        return Target(lanes=4, registers=32 if "__aarch64__" in self.macros else 16)
+        return next(target for macro, target in CPUS.items() if macro in self.macros)
 
 
 def find_compiler() -> Compiler:

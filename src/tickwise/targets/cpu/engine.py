@@ -1,25 +1,26 @@
-"""Builds a step graph for each use, and calls the result."""
+"""Builds a machine for each use, and calls the result."""
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tickwise.ir import Tensor
+from tickwise.plan import batches
 from tickwise.plan.arena import ALIGNMENT, aligned
-from tickwise.stream.machine import Machine
-from tickwise.targets.cpu import compiler, target
-from tickwise.targets.cpu.emit import generate
-from tickwise.targets.cpu.layout import SLACK
+from tickwise.plan.memory import SLACK, Memory
+from tickwise.plan.places import Buffer
+from tickwise.plan.target import Batch, Target
+from tickwise.stream.machine import History, Machine
+from tickwise.targets.cpu import compiler
 from tickwise.targets.cpu.memory import address, allocate
-from tickwise.targets.cpu.places import Buffer
-from tickwise.targets.cpu.target import Batch
+from tickwise.targets.cpu.render import Artifact
 from tickwise.targets.cpu.team import Team
 from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use
 from tickwise.targets.locks import new_lock
@@ -32,61 +33,63 @@ _SLAB_BYTES = 64 << 20
 _CALL_FIELDS = 9  # of `tw_call` in call.h
 
 
-class Build:
-    """A loaded library and its packed weights."""
+Builder = Callable[[Machine, Target, bool], Artifact]  # the last argument asks for a profile
 
-    def __init__(
-        self, machine: Machine, batch: Batch, limit: int | None, profile: bool = False
-    ) -> None:
-        found = compiler.find_compiler()
-        generated = generate(machine, found.target, batch, limit, profile)
-        self.machine, self.layout = machine, generated.layout
-        self.kernels = [
-            KernelInfo(tuple(dict.fromkeys(node.source for node in call.nodes)), call.note)
-            for call in generated.calls
-        ]
-        self.history_bytes = collections.Counter[str]()
-        for node, nbytes in generated.state_bytes.items():
-            self.history_bytes[node.source] += nbytes
-        self.queues, self.variables = generated.queues, generated.variables
-        self.library = compiler.load(found, generated.source)
+
+class Build:
+    """An artifact, loaded: its library and its packed weights."""
+
+    def __init__(self, artifact: Artifact, found: compiler.Compiler) -> None:
+        self.machine, self.memory, self.state = artifact.machine, artifact.memory, artifact.state
+        self.kernels = artifact.kernels
+        self.library = compiler.load(found, str(artifact.code))
         self.library.tw_advance.restype = ctypes.c_int64
-        self.weights = allocate(self.layout.weight_bytes, "the weights", _HUGE_WEIGHTS)
-        generated.layout.pack_weights(self.weights)
+        self.weights = allocate(self.memory.weight_bytes, "the weights", _HUGE_WEIGHTS)
+        self.memory.pack_weights(self.weights)
 
 
 class NativeEngine:
-    def __init__(self, machine: Machine, chunk_units: int | None, limit: int | None) -> None:
-        self._machine, self._limit = machine, limit
-        self._batch = target.for_stream(machine, chunk_units)
+    def __init__(self, machine: Machine, chunk_units: int | None, builder: Builder) -> None:
+        self._machine, self._builder = machine, builder
+        self._batch = batches.for_stream(machine, chunk_units)
         self._builds: dict[Batch, Build] = {}
         self._lock = new_lock()
         self._main = self._build(self._batch)
 
+    def _new_build(self, batch: Batch, profile: bool = False) -> Build:
+        found = compiler.find_compiler()
+        return Build(
+            self._builder(self._machine, replace(found.target, batch=batch), profile), found
+        )
+
     def _build(self, batch: Batch) -> Build:
         with self._lock:
             if batch not in self._builds:
-                self._builds[batch] = Build(self._machine, batch, self._limit)
+                self._builds[batch] = self._new_build(batch)
             return self._builds[batch]
 
     @property
+    def memory(self) -> Memory:
+        return self._main.memory
+
+    @property
     def state_bytes(self) -> int:
-        return self._main.layout.state_bytes
+        return self.memory.state_bytes
 
     @property
     def kernels(self) -> Sequence[KernelInfo]:
         return self._main.kernels
 
-    def history_bytes(self, source: str) -> int:
-        return self._main.history_bytes[source]
+    def history_bytes(self, history: History) -> int:
+        return self._main.state.variables[history.past].nbytes
 
     def states(self, use: Use, units: int = 0) -> NativeStates:
         machine, batch = self._machine, self._batch
         if use == "pool":
-            batch = target.for_pool(machine, batch)
+            batch = batches.for_pool(machine, batch)
         elif use == "long input":
-            ticks, longer = units // machine.timing.tick, target.for_long_input(machine)
-            work = ticks * target.multiply_adds(machine.step)
+            ticks, longer = units // machine.timing.tick, batches.for_long_input(machine)
+            work = ticks * batches.multiply_adds(machine.step)
             if (
                 longer.ticks >= 4 * batch.ticks < ticks
                 and batch.ticks < 24
@@ -96,7 +99,7 @@ class NativeEngine:
         return NativeStates(self._build(batch))
 
     def profiling_states(self) -> NativeStates:
-        return NativeStates(Build(self._machine, self._batch, self._limit, profile=True))
+        return NativeStates(self._new_build(self._batch, profile=True))
 
     def convert(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
         if not isinstance(array, np.ndarray):
@@ -115,7 +118,7 @@ class NativeStates:
         self.build = build
         self.profile = np.zeros(len(build.kernels), np.uint64)  # cycles, in a profiling build
         # An odd number of cache lines, so that one field of many streams spreads over the cache.
-        self._stride = (aligned(build.layout.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
+        self._stride = (aligned(build.memory.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
         self._slabs: list[np.ndarray] = []
         self._free: list[int] = []
 
@@ -136,25 +139,25 @@ class NativeStates:
         return ctypes.c_int64.from_address(handle).value
 
     def save(self, handle: int) -> bytes:
-        return ctypes.string_at(handle, self.build.layout.state_bytes)
+        return ctypes.string_at(handle, self.build.memory.state_bytes)
 
     def load(self, handle: int, saved: bytes) -> None:
-        assert len(saved) == self.build.layout.state_bytes
+        assert len(saved) == self.build.memory.state_bytes
         ctypes.memmove(handle, saved, len(saved))
 
     def _frames(self, handle: int, buffer: Buffer, x: Tensor) -> np.ndarray:
         """A view of one buffer of a stream, as frames like those of `x`."""
-        start = handle + self.build.layout.offsets[buffer]
+        start = handle + self.build.memory.offsets[buffer]
         memory = (ctypes.c_char * buffer.nbytes).from_address(start)
         return np.frombuffer(memoryview(memory), x.dtype).reshape(-1, *x.frame)
 
     def _queues(self, handle: int) -> list[np.ndarray]:
-        pairs = zip(self.build.queues, self.build.machine.inputs, strict=True)
+        pairs = zip(self.build.state.queues, self.build.machine.inputs, strict=True)
         return [self._frames(handle, queue, x) for queue, x in pairs]
 
     def _variables(self, handle: int) -> Iterator[tuple[Tensor, np.ndarray, Any]]:
         """Each variable with its buffer, and the index that picks it from there."""
-        machine, buffers = self.build.machine, self.build.variables
+        machine, buffers = self.build.machine, self.build.state.variables
         ticks_run = machine.next_tick(self.received(handle)) - machine.timing.first_tick
         for x in machine.carries:
             yield x, self._frames(handle, buffers[x], x), 0
@@ -183,7 +186,7 @@ class NativeWorker:
     def __init__(self, states: NativeStates, threads: int) -> None:
         self._states, self._build = states, states.build
         self._machine = states.build.machine
-        library, nbytes = self._build.library, self._build.layout.scratch_bytes
+        library, nbytes = self._build.library, self._build.memory.scratch_bytes
         self._scratch, *others = (allocate(nbytes, "a step", _HUGE_SCRATCH) for _ in range(threads))
         self._push: Callable[[object], int] = (
             Team(library, others).advance if others else library.tw_advance

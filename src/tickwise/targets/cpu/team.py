@@ -9,8 +9,8 @@ import numpy as np
 
 from tickwise.errors import OutOfMemory
 from tickwise.targets.cpu import compiler
-from tickwise.targets.cpu.emit import header
 from tickwise.targets.cpu.memory import address
+from tickwise.targets.cpu.render import header
 
 
 class Team:

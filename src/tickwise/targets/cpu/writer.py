@@ -1,234 +1,217 @@
-"""Writes one C function: its loops, its parameters, and the addresses of its operands."""
+"""Writes one kernel's C function: its loops, its parameters, and the addresses of its operands."""
 
 import contextlib
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
-
-import numpy as np
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeAlias
 
 from tickwise.ir import BOOL
-from tickwise.ir.dtypes import DTYPES
-from tickwise.targets.cpu.places import Buffer, Place, Space
-from tickwise.targets.cpu.target import Batch, Target
+from tickwise.plan.names import Names
+from tickwise.plan.places import Place, Space, runs
+from tickwise.plan.schedule import Call
+from tickwise.targets.cpu.symbols import Symbols
+from tickwise.targets.cpu.syntax import Expr, Number, c_type, literal, wrapped
 
-# Each C expression counts through some axes of a place, outermost first.
-Index: TypeAlias = Sequence[tuple[str, Sequence[int]]]
-
-
-def c_type(dtype: np.dtype[Any]) -> str:
-    return DTYPES[dtype.name].c
+# Each number counts through some axes of a place, outermost first.
+Index: TypeAlias = Sequence[tuple[Number, Sequence[int]]]
 
 
-def literal(value: float, dtype: np.dtype[Any]) -> str:
-    if dtype.kind == "c":
-        parts = (literal(part, np.finfo(dtype).dtype) for part in (value.real, value.imag))
-        return f"__builtin_complex({', '.join(parts)})"
-    if dtype.kind == "u" and value >= 2**63:
-        return f"{int(value)}ULL"
-    if dtype.kind != "f":
-        return "INT64_MIN" if value == -(2**63) else f"({c_type(dtype)})({int(value)}LL)"
-    if not math.isfinite(value):
-        return (
-            f"({c_type(dtype)})({'NAN' if math.isnan(value) else '-' * (value < 0) + 'INFINITY'})"
-        )
-    text = f"{dtype.type(value)!s}{'f' * (dtype.itemsize == 4)}"
-    return f"({text})" if text.startswith("-") else text
+def _identity(place: Place) -> Hashable:
+    """Places that start at the same element share a parameter."""
+    buffer = place.buffer
+    return buffer if buffer.space is Space.RING else (buffer, place.offset, place.shifts)
 
 
-def comment(text: str) -> str:
-    """Names come from the user's model, and must not be able to end the comment."""
-    return f"/* {re.sub(r'[^A-Za-z0-9_., +:-]', '_', text)} */"
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """An argument whose address is known once memory is planned."""
-
-    buffer: Buffer
-    offset: int = 0
-    shift: str = ""
-
-
-@dataclass(frozen=True)
-class StateOffset:
-    """The byte offset of a variable within a stream's state."""
-
-    buffer: Buffer
-    offset: int = 0
-
-
-Argument: TypeAlias = str | Pointer | StateOffset
-
-
-@dataclass
-class Kernel:
+class Writer:
     """Whatever differs between layers of one shape is a parameter, so that they share the code."""
 
-    target: Target
-    batch: Batch
-    items: int  # the most that this call computes; `items` in C holds the actual number
-    lines: list[str] = field(default_factory=list)
-    parameters: dict[Any, tuple[str, str, Argument]] = field(default_factory=dict)
-    depth: int = 1
-    note: str = ""  # for `explain`
+    def __init__(
+        self, call: Call, operand_names: Sequence[str], lanes: int, symbols: Symbols, items: str
+    ) -> None:
+        """`items` is the caller's expression for the number of items in its batch."""
+        self.lanes, self._symbols, self._items = lanes, symbols, items
+        self._lines: list[str] = []
+        self._depth, self._names = 1, Names()
+        self._parameters: dict[Hashable, tuple[str, Expr, str]] = {}  # type, name, argument
+        self._roles = {
+            _identity(x): "constant" if x.buffer.space is Space.WEIGHTS else "input"
+            for x in call.tail.loads.values()
+        }
+        self._roles.update(zip(map(_identity, call.operands), operand_names, strict=False))
+        self._roles.update((_identity(x), "output") for _, x in call.tail.stores)
+        self._roles.update((_identity(x), "workspace") for x in call.workspace)
+        self._written = set(map(_identity, call.writes))
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * self.depth + text)
+        self._lines.append(text if text.startswith("#") else wrapped("  " * self._depth + text))
 
     @contextlib.contextmanager
-    def block(self, opening: str = "") -> Iterator[None]:
-        self.line(f"{opening} {{".lstrip())
-        self.depth += 1
+    def block(self, opening: str, remark: str = "") -> Iterator[None]:
+        self.line(f"{opening} {{ {remark}".strip())
+        self._depth += 1
         yield
-        self.depth -= 1
+        self._depth -= 1
         self.line("}")
 
-    def loop(
-        self, name: str, stop: int | str, unroll: bool = False
-    ) -> contextlib.AbstractContextManager[None]:
-        pragma = "TW_UNROLL " * unroll
-        return self.block(f"{pragma}for (size_t {name} = 0; {name} < {stop}; {name}++)")
+    @contextlib.contextmanager
+    def loop(self, name: str, trips: Number, pragma: str = "") -> Iterator[Number]:
+        """Gives the index. One trip needs no loop, and its index is 0."""
+        if trips == 1:
+            yield 0
+            return
+        with self.block(f"{pragma} for (size_t {name} = 0; {name} < {trips}; {name}++)"):
+            yield Expr(name)
 
-    def tiled(
-        self, name: str, total: int | str, size: int, body: Callable[[int], None], unit: int = 1
-    ) -> None:
-        """Cover `total` with tiles of `size`. A run-time total is a multiple of `unit`."""
-        with self.block():
-            self.line(f"__attribute__((unused)) size_t {name} = 0;")
-            if isinstance(total, str) or total >= size:
-                with self.block(f"for (; {name} + {size} <= {total}; {name} += {size})"):
-                    body(size)
-            if isinstance(total, int) and total % size:
-                body(total % size)
-            elif isinstance(total, str) and unit % size:
-                step = math.gcd(unit, size)
-                with self.block(f"for (; {name} < {total}; {name} += {step})"):
-                    body(step)
+    def unrolled(self, name: str, trips: int) -> contextlib.AbstractContextManager[Number]:
+        return self.loop(name, trips, "TW_UNROLL")
 
-    def count(self, shape: Sequence[int], axes: Sequence[int]) -> int | str:
-        """How many indices these axes have together."""
-        fixed = math.prod(shape[axis] for axis in axes if axis)
-        if 0 not in axes or self.items == 1:
-            return fixed
-        items = self.parameter("items", "size_t", "items", "items")
-        return items if fixed == 1 else f"{items} * {fixed}"
+    @contextlib.contextmanager
+    def loops(self, place: Place, each: Sequence[Sequence[int]]) -> Iterator[Index]:
+        """A loop for each of these runs of axes."""
+        with contextlib.ExitStack() as stack:
+            names = ("ijk"[at] if at < 3 else f"k_{at}" for at in range(len(each)))
+            pairs = zip(names, each, strict=True)
+            yield [
+                (stack.enter_context(self.loop(n, self.count(place, run))), run) for n, run in pairs
+            ]
 
-    def parameter(self, key: Any, declaration: str, prefix: str, argument: Argument) -> str:
-        if key not in self.parameters:
-            name = prefix if key == prefix else f"{prefix}{len(self.parameters)}"
-            self.parameters[key] = declaration, name, argument
-        return self.parameters[key][1]
+    def tiles(
+        self, name: str, total: Number, size: int, unit: int = 1
+    ) -> Iterator[tuple[Number, int]]:
+        """Covers `total` with tiles of `size`, then smaller ones; gives each start and extent.
 
-    def number(self, key: Any, prefix: str, value: int) -> str:
-        return self.parameter((prefix, key), "size_t", prefix, str(value))
+        A total that is not known yet is a multiple of `unit`.
+        """
 
-    def pointer(self, buffer: Buffer, offset: int = 0, shift: str = "") -> str:
-        declaration = f"{'const ' * (buffer.space is Space.WEIGHTS)}{c_type(buffer.dtype)} *"
-        pointer = Pointer(buffer, offset, shift)
-        prefix = "w" if buffer.space is Space.WEIGHTS else "p"
-        return self.parameter(pointer, declaration, prefix, pointer)
+        def stepping(start: str, goes_on: str, step: int) -> Iterator[tuple[Number, int]]:
+            advance = f"{name}++" if step == 1 else f"{name} += {step}"
+            with self.block(f"for ({start}; {goes_on}; {advance})"):
+                yield Expr(name), step
 
-    def per_stream(self, place: Place) -> bool:
-        """Whether the item axis picks a stream from a table, rather than being a stride."""
-        return self.batch.pooled and place.buffer.space in (Space.STATE, Space.RING)
-
-    def merges(self, place: Place, outer: int, inner: int) -> bool:
-        return not (outer == 0 and self.per_stream(place)) and place.merges(outer, inner)
-
-    def runs(self, places: Sequence[Place], axes: Sequence[int]) -> list[list[int]]:
-        """Axes of more than one index, grouped where every place walks them as one."""
-        runs: list[list[int]] = []
-        for axis in (axis for axis in axes if places[0].shape[axis] > 1):
-            if runs and all(self.merges(place, runs[-1][-1], axis) for place in places):
-                runs[-1].append(axis)
+        if isinstance(total, Expr) and unit % size:
+            self.line(f"size_t {name} = 0;")
+            yield from stepping("", f"{name} + {size} <= {total}", size)
+            yield from stepping("", f"{name} < {total}", math.gcd(unit, size))
+        elif isinstance(total, Expr):
+            yield from stepping(f"size_t {name} = 0", f"{name} < {total}", size)
+        elif total <= size:
+            yield 0, total
+        else:
+            whole = total - total % size
+            if whole > size:
+                yield from stepping(f"size_t {name} = 0", f"{name} < {whole}", size)
             else:
-                runs.append([axis])
-        return runs
+                with self.block("", f"/* the first {size} */"):
+                    yield 0, size
+            if whole < total:
+                with self.block("", f"/* the last {total - whole} */"):
+                    yield whole, total - whole
 
-    def _terms(self, place: Place, index: Index) -> tuple[str, list[str], list[str]]:
-        """The item, the steps from frame to frame of a ring, and all other steps."""
-        item, wrapping, plain = "0", [], []
+    def lanes_in(self, width: int, vector: Number) -> Number:
+        """How many lanes of this vector lie within `width` floats."""
+        if isinstance(vector, int) or width % self.lanes == 0:
+            return min(width, self.lanes)
+        return Expr(f"tw_lanes_in({width}, {vector})")
+
+    def count(self, place: Place, axes: Sequence[int]) -> Number:
+        """How many indices these axes have together. A batch may have fewer items than its most."""
+        fixed = place.size(axis for axis in axes if axis)
+        if 0 not in axes or place.shape[0] == 1:
+            return fixed
+        return self._parameter("items", "size_t", "items", self._items) * fixed
+
+    def _parameter(self, key: Hashable, kind: str, name: str, argument: object) -> Expr:
+        if key not in self._parameters:
+            self._parameters[key] = kind, Expr(self._names.fresh(name)), str(argument)
+        return self._parameters[key][1]
+
+    def _pointer_type(self, place: Place) -> str:
+        return f"{'const ' * (_identity(place) not in self._written)}{c_type(place.buffer.dtype)} *"
+
+    def _terms(self, place: Place, index: Index) -> tuple[Number, Number, Number]:
+        """The item of a pool, the steps from frame to frame of a ring, and all other steps."""
+        item, wrapping, plain = list[Number]((0, 0, 0))
         for counter, axes in index:
-            runs = self.runs([place], axes)
-            for position, run in enumerate(runs):
-                below = math.prod(place.shape[a] for later in runs[position + 1 :] for a in later)
-                value = counter if counter.isidentifier() else f"({counter})"
-                value += f" / {below}" * (below > 1)
-                value += f" % {math.prod(place.shape[a] for a in run)}" * (position > 0)
-                stride = place.strides[run[-1]]
-                if run == [0] and self.per_stream(place):
+            own = runs([place], axes) if counter != 0 else ()
+            for position, run in enumerate(own):
+                value = counter // math.prod(map(place.size, own[position + 1 :]))
+                value, last = value % place.size(run) if position else value, run[-1]
+                if run == (0,) and place.buffer.pooled:
                     item = value
-                elif place.wraps(run[-1]):
-                    is_tap = run[-1] > 1
-                    step = self.number((place, run[-1]), "step", stride) if is_tap else stride
-                    wrapping.append(f"{value} * {step}")
-                elif stride:
-                    plain.append(value if stride == 1 else f"{value} * {stride}")
+                elif place.wraps(last) and last > 1 and value != 0:  # layers differ in dilation
+                    name = f"{self._ring(place)[1]}_step"
+                    step = self._parameter((place, last), "size_t", name, place.strides[last])
+                    wrapping += value * step
+                elif place.wraps(last):
+                    wrapping += value * place.strides[last]
+                else:
+                    plain += value * place.strides[last]
         return item, wrapping, plain
 
-    def ring_parts(self, place: Place, index: Index) -> tuple[str, str, str]:
-        """An address in a ring as a base, an offset that is yet to wrap, and the capacity."""
+    def _ring(self, place: Place) -> tuple[str, Expr]:
+        """The type of a pointer into a ring, and the ring's parameter."""
         buffer = place.buffer
-        assert buffer.cursor is not None
-        item, wrapping, plain = self._terms(place, index)
-        if self.batch.pooled:
-            ring = self.parameter(buffer, "const tw_ring *", "ring", Pointer(buffer)) + f"[{item}]"
-        else:
-            ring = self.parameter(buffer, "tw_ring", "ring", Pointer(buffer))
-        frames, inner = divmod(place.offset, buffer.frame)
-        start = self.number((buffer, frames), "start", frames * buffer.frame)
-        base = " + ".join(
-            [f"({c_type(buffer.dtype)} *){ring}.base", *plain, *[str(inner)] * bool(inner)]
-        )
-        capacity = self.number(buffer, "capacity", buffer.elements)
-        return base, " + ".join([f"{ring}.head", start, *wrapping]), capacity
+        kind = "const tw_ring *" if buffer.pooled else "tw_ring"
+        ring = self._parameter(buffer, kind, self._roles[buffer], self._symbols.ring(buffer))
+        return self._pointer_type(place), ring
 
-    def address(self, place: Place, index: Index) -> str:
-        buffer = place.buffer
+    def ring_parts(self, place: Place, index: Index) -> tuple[Expr, Expr, Expr]:
+        """An address in a ring as a base, an offset that is yet to wrap, and the capacity."""
+        buffer, (kind, name) = place.buffer, self._ring(place)
+        frames, inner = divmod(place.offset, buffer.frame)
+        start = self._parameter((buffer, frames), "size_t", f"{name}_start", frames * buffer.frame)
+        item, wrapping, plain = self._terms(place, index)
+        capacity = self._parameter((buffer, None), "size_t", f"{name}_capacity", buffer.elements)
+        ring = f"{name}[{item}]" if buffer.pooled else name
+        base = Expr(f"({kind}){ring}.base") + (plain + inner)
+        return base, Expr(f"{ring}.head") + start + wrapping, capacity
+
+    def _located(self, place: Place, index: Index) -> tuple[Expr, Number]:
+        """A pointer, and a number of elements from there."""
+        buffer, key = place.buffer, _identity(place)
         if buffer.space is Space.RING:
             base, offset, capacity = self.ring_parts(place, index)
-            return f"{base} + tw_wrap({offset}, {capacity})"
+            return base, Expr(f"tw_wrap({offset}, {capacity})")
+        kind, role, start = self._pointer_type(place), self._roles[key], self._symbols.start(place)
         item, _, plain = self._terms(place, index)
-        if self.per_stream(place):
-            states = self.parameter("states", "char *const *", "states", "states")
-            at = StateOffset(buffer, place.offset)
-            offset = self.parameter(at, "size_t", "at", at)
-            base = f"({c_type(buffer.dtype)} *)({states}[{item}] + {offset})"
-        else:
-            base = self.pointer(buffer, place.offset, place.shift)
-        return " + ".join([base, *plain])
+        if not buffer.pooled:
+            return self._parameter(key, kind, role, start), plain
+        states = self._parameter("states", "char *const *", "states", "states")
+        offset = self._parameter(key, "size_t", f"{role}_offset", start)
+        return Expr(f"({kind})({states}[{item}] + {offset})"), plain
 
-    def load_scalar(self, place: Place, index: Index) -> str:
+    def address(self, place: Place, index: Index = ()) -> Expr:
+        pointer, offset = self._located(place, index)
+        return pointer + offset
+
+    def element(self, place: Place, index: Index) -> str:
+        """One element, to read or to assign to."""
         if place.literal is not None:
             return literal(place.literal, place.buffer.dtype)
-        return f"*({self.address(place, index)})"
+        pointer, offset = self._located(place, index)
+        return f"{pointer}[{offset}]" if pointer.text.isidentifier() else f"({pointer})[{offset}]"
 
-    def load(self, place: Place, index: Index, axis: int, lanes: int | str) -> str:
+    def load(self, place: Place, index: Index, axis: int, lanes: Number) -> str:
         """A vector along `axis`, from `index` on."""
         stride, suffix = place.strides[axis], "_mask" * (place.buffer.dtype == BOOL)
         if place.literal is not None or stride == 0 or place.shape[axis] == 1:
-            return f"tw_splat{suffix}({self.load_scalar(place, index)})"
+            return f"tw_splat{suffix}({self.element(place, index)})"
         assert not place.wraps(axis)
         if stride == 1 and not suffix:
             return f"tw_load({self.address(place, index)}, {lanes})"
         return f"tw_gather{suffix}({self.address(place, index)}, {stride}, {lanes})"
 
-    def store(self, place: Place, index: Index, axis: int, lanes: int | str, value: str) -> None:
+    def store(self, place: Place, index: Index, axis: int, lanes: Number, value: str) -> None:
         assert not place.wraps(axis)
         stride, suffix = place.strides[axis], "_mask" * (place.buffer.dtype == BOOL)
+        to = self.address(place, index)
         if place.is_lanes(axis) and not suffix:
-            self.line(f"tw_store({self.address(place, index)}, {value}, {lanes});")
+            self.line(f"tw_store({to}, {value}, {lanes});")
         else:
-            self.line(
-                f"tw_scatter{suffix}({self.address(place, index)}, {stride}, {value}, {lanes});"
-            )
+            self.line(f"tw_scatter{suffix}({to}, {stride}, {value}, {lanes});")
 
-    def text(self) -> str:
-        """The function from its parameter list on."""
-        declared = (
-            f"{kind}{' ' * (kind[-1] != '*')}{name}" for kind, name, _ in self.parameters.values()
-        )
-        return "\n".join([f"({', '.join(declared)}) {{", *self.lines, "}"])
+    def function(self) -> tuple[str, str, str]:
+        """Its parameters, its body, and the arguments of this call."""
+        given = self._parameters.values()
+        declared = (f"{kind}{' ' * (kind[-1] != '*')}{name}" for kind, name, _ in given)
+        return ", ".join(declared), "\n".join(self._lines), ", ".join(each[2] for each in given)

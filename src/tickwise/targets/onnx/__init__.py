@@ -1,1 +1,1 @@
-"""Writes a step graph as an ONNX model, for other runtimes."""
+"""Writes a machine as an ONNX model, for other runtimes."""

@@ -1,1 +1,1 @@
-"""The reference back end: the same step graph, run with PyTorch ops on any device."""
+"""The reference back end: the same machine, run with PyTorch ops on any device."""

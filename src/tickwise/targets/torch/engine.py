@@ -13,7 +13,7 @@ import torch
 from tickwise.errors import BadInput
 from tickwise.ir import Role, Tensor
 from tickwise.ops.primitives.base import torch_dtype
-from tickwise.stream.machine import Machine
+from tickwise.stream.machine import History, Machine
 from tickwise.targets.engine import Held, KernelInfo, Use
 from tickwise.targets.torch.interpreter import Interpreter
 
@@ -56,8 +56,8 @@ class TorchEngine:
             if node.op.role is not Role.VIEW
         ]
 
-    def history_bytes(self, source: str) -> int:
-        return sum(each.past.nbytes for each in self.machine.histories if each.source == source)
+    def history_bytes(self, history: History) -> int:
+        return history.past.nbytes
 
     def states(self, use: Use, units: int = 0) -> TorchStates:
         return TorchStates(self)

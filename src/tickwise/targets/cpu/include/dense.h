@@ -28,9 +28,12 @@ TW_INLINE tw_vec tw_repeat(const float *x, size_t fold) {
   return y;
 }
 
-TW_INLINE void tw_tile_start(tw_tile t, tw_vec *sum, const tw_vec *bias) {
+/* Starts each sum from the bias that opens a panel. Returns the weights that follow. */
+TW_INLINE const tw_vec *tw_tile_start(tw_tile t, tw_vec *sum, const float *panel) {
+  const tw_vec *bias = (const tw_vec *)panel;
   TW_UNROLL for (size_t i = 0; i < t.chains * t.rows * t.vectors; i++)
     sum[i] = i < t.rows * t.vectors ? bias[i % t.vectors] : tw_splat(0.0f);
+  return bias + t.vectors;
 }
 
 TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_t at,
@@ -46,7 +49,7 @@ TW_INLINE const tw_vec *tw_tile_add(tw_tile t, tw_vec *sum, const float *const *
                                     size_t stride, const tw_vec *weights) {
   size_t steps = depth / t.fold, size = t.rows * t.vectors, k = 0;
   stride *= t.fold;
-  _Pragma("GCC unroll 1") for (; k + t.unroll <= steps; k += t.unroll)
+  TW_ROLLED for (; k + t.unroll <= steps; k += t.unroll)
     TW_UNROLL for (size_t u = 0; u < t.unroll; u++, weights += t.vectors)
       tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
   TW_UNROLL for (size_t u = 0; u < steps % t.unroll; u++, weights += t.vectors)

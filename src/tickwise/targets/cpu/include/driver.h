@@ -26,7 +26,8 @@ TW_INLINE int64_t tw_emitted(int output, int64_t tick) {
 
 /* Plans one stream's share of a call. `filled` counts the frames of each output before it. */
 TW_INLINE tw_job tw_plan(const tw_call *call, int64_t stream, int64_t input_at, int64_t *filled) {
-  tw_job job = {call->states[stream], input_at, call->units ? call->units[stream] : 0, 0, {0}, {0}};
+  int64_t units = call->units ? call->units[stream] : 0;
+  tw_job job = {.state = call->states[stream], .input_at = input_at, .units = units};
   tw_clock *clock = tw_clock_of(&job);
   job.stop_tick = tw_ticks_after(clock->received + job.units);
   if (!call->units) clock->end = clock->received;
@@ -64,7 +65,10 @@ TW_INLINE void tw_feed(const tw_call *call, const tw_job *job, int64_t tick, int
              call->inputs[i] + (job->input_at + new_first - clock->received) * unit,
              (size_t)((new_stop - new_first) * unit));
   }
-  for (int64_t t = 0; t < ticks; t++) tw_tell_time(call->scratch, item + t, tick + t);
+#ifdef TW_TICK_NUMBERS_AT
+  for (int64_t t = 0; t < ticks; t++)
+    ((int64_t *)(call->scratch + TW_TICK_NUMBERS_AT))[item + t] = tick + t;
+#endif
 }
 
 /* Copies the frames that exist from the scratch items to the caller. */
@@ -175,7 +179,7 @@ TW_ENTRY int64_t tw_advance(const tw_call *call) {
 /* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */
 TW_ENTRY void tw_start(const char *weights, char *scratch, char *state, const char *const *fixed) {
   uint64_t mode = tw_set_float_mode(0, 0);
-  *(tw_clock *)state = (tw_clock){0, TW_FIRST_TICK, TW_NO_END};
+  *(tw_clock *)state = (tw_clock){.tick = TW_FIRST_TICK, .end = TW_NO_END};
   tw_setup(weights, scratch, &state, fixed);
   tw_set_float_mode(1, mode);
 }

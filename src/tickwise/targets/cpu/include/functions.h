@@ -35,6 +35,15 @@ TW_INLINE tw_vec tw_floor(tw_vec x) {
   return tw_select(nearest > x, nearest - 1.0f, nearest);
 }
 
+/* The nearest float16, ties to even. Adding 2^13 times the leading bit drops 13 bits. */
+TW_INLINE tw_vec tw_to_half(tw_vec x) {
+  tw_vec size = tw_abs(x);
+  tw_mask leading = (tw_mask)tw_clamp(size, 0x1p-14f, 0x1p15f) & 0x7f800000;
+  tw_vec rounder = (tw_vec)leading * 0x1p13f, rounded = size + rounder - rounder;
+  rounded = tw_select(size >= 65520.0f, tw_splat(INFINITY), rounded);
+  return (tw_vec)((tw_mask)rounded | ((tw_mask)x & INT32_MIN));
+}
+
 /* 2^n, for n from -126 to 127. */
 TW_INLINE tw_vec tw_power_of_two(tw_mask n) { return (tw_vec)(((n + 127) & 255) << 23); }
 

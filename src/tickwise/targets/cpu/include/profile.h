@@ -1,5 +1,4 @@
 /* A profiling build adds the cycles of each kernel call to a counter. */
-#if TW_PROFILE
 TW_INLINE uint64_t tw_cycles(void) {
 #if defined(__x86_64__)
   __builtin_ia32_lfence();
@@ -13,6 +12,3 @@ TW_INLINE uint64_t tw_cycles(void) {
 #endif
 }
 #define TW_TIMED(counter, call) (profile[counter] -= tw_cycles(), call, profile[counter] += tw_cycles())
-#else
-#define TW_TIMED(counter, call) call
-#endif

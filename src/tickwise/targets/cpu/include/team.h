@@ -74,7 +74,8 @@ static void tw_wake(tw_team *team) {
 tw_team *tw_team_start(void *count, void *run, char *const *scratch, int64_t size) {
   tw_team *team = aligned_alloc(128, sizeof(tw_team) + (size_t)size * sizeof(tw_helper));
   if (!team) return NULL;
-  *team = (tw_team){count, run, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+  *team = (tw_team){.count = count, .run = run, .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .wake = PTHREAD_COND_INITIALIZER};
   sigset_t all, before; /* signals are for the caller's threads */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);

@@ -9,6 +9,7 @@
 
 #define TW_INLINE static inline __attribute__((always_inline, unused))
 #define TW_HELPER static __attribute__((noinline, unused))
+#define TW_ROLLED _Pragma("GCC unroll 1")
 #if defined(__clang__)
 #define TW_KERNEL static __attribute__((noinline))
 #define TW_UNROLL _Pragma("unroll")
@@ -63,6 +64,10 @@ TW_INLINE tw_vec tw_select(tw_mask condition, tw_vec yes, tw_vec no) {
 #else
   return (tw_vec)((condition & (tw_mask)yes) | (~condition & (tw_mask)no));
 #endif
+}
+
+TW_INLINE tw_vec tw_first_or(tw_vec x, size_t count, tw_vec others) {
+  return count < TW_LANES ? tw_select(tw_first_lanes(count), x, others) : x;
 }
 
 /* The lanes from `count` on are arbitrary. Every buffer ends in a vector's worth of slack. */

@@ -1,1 +1,1 @@
-"""One file per loop shape. Each fills a `Kernel` from the places of its operands."""
+"""One file for each family of kernels. Every file here is loaded, and needs no other entry."""

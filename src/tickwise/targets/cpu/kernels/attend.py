@@ -1,37 +1,60 @@
 """Attention over a window of keys, which usually lie in a ring."""
 
-from collections.abc import Sequence
-
 from tickwise.ir import FLOAT
-from tickwise.targets.cpu.places import Buffer, Place, Space
-from tickwise.targets.cpu.writer import Index, Kernel
+from tickwise.ops.primitives.products import Attend
+from tickwise.plan.kernel import Split
+from tickwise.plan.places import Place, Space
+from tickwise.plan.schedule import Call
+from tickwise.plan.target import Target
+from tickwise.targets.cpu.kernel import CpuKernel
+from tickwise.targets.cpu.syntax import initialiser
+from tickwise.targets.cpu.writer import Index, Writer
 
 
-def _entries(k: Kernel, x: Place, index: Index) -> str:
-    step = x.strides[2]
+def _entries(c: Writer, x: Place, index: Index) -> str:
     if x.buffer.space is not Space.RING:
-        return f"(tw_entries){{{k.address(x, index)}, 0, {step}, SIZE_MAX}}"
-    base, start, capacity = k.ring_parts(x, index)
-    return f"(tw_entries){{{base}, {start}, {step}, {capacity}}}"
+        return initialiser(base=c.address(x, index), step=x.strides[2], capacity="SIZE_MAX")
+    base, start, capacity = c.ring_parts(x, index)
+    return initialiser(base=base, start=start, step=x.strides[2], capacity=capacity)
 
 
-def attend(k: Kernel, operands: Sequence[Place], out: Place) -> None:
-    """Every operand is contiguous along its features."""
-    query, keys, values, first, stop = operands
-    window, heads, key_size = keys.shape[2:]
-    scores = k.pointer(Buffer(Space.SCRATCH, FLOAT, window + k.target.lanes))
-    row = [("row", [0, 1])]
-    head, own = [*row, ("head", [3])], [*row, ("head", [2]), ("sharing", [3])]
-    k.note = f"attention over {window} frames"
-    with (
-        k.loop("row", k.count(out.shape, [0, 1])),
-        k.loop("head", heads),
-        k.loop("sharing", out.shape[3]),
-    ):
-        k.line(f"tw_entries keys = {_entries(k, keys, head)};")
-        k.line(f"tw_entries values = {_entries(k, values, head)};")
-        k.line(
-            f"tw_attend({k.address(out, own)}, {k.address(query, own)}, keys, values, {key_size}, "
-            f"{values.shape[4]}, {k.load_scalar(first, row)}, {k.load_scalar(stop, row)}, "
-            f"{window}, {scores});"
-        )
+class Attention(CpuKernel):
+    """One query at a time. Its workspace holds that query's scores."""
+
+    name, header = "attention", "attention.h"
+    operand_names = ("query", "keys", "values", "first", "stop")
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return call.head is not None and isinstance(call.head.op, Attend)
+
+    @classmethod
+    def misfits(cls, call: Call) -> list[Place]:
+        return [x for x in (*call.operands[:3], call.result) if not x.has_contiguous_rows]
+
+    def workspace(self, call: Call, target: Target) -> tuple[Place, ...]:
+        return (Place.scratch(FLOAT, (1, 1, call.operands[1].shape[2] + target.lanes)),)
+
+    def split(self, call: Call, target: Target) -> Split | None:
+        return Split.longest(call, range(4))
+
+    def describe(self, call: Call) -> str:
+        return f"attention over {call.operands[1].shape[2]} frames"
+
+    def render(self, c: Writer, call: Call) -> None:
+        (query, keys, values, first, stop), out = call.operands, call.result
+        window, heads, key_size = keys.shape[2:]
+        with (
+            c.loop("row", c.count(out, [0, 1])) as row,
+            c.loop("head", heads) as head,
+            c.loop("sharing", out.shape[3]) as sharing,
+        ):
+            frame: Index = [(row, [0, 1])]
+            own = [*frame, (head, [2]), (sharing, [3])]
+            for name, x in (("key", keys), ("value", values)):
+                c.line(f"const tw_entries each_{name} = {_entries(c, x, [*frame, (head, [3])])};")
+            c.line(
+                f"tw_attend({c.address(out, own)}, {c.address(query, own)}, each_key, each_value, "
+                f"{key_size}, {values.shape[4]}, {c.element(first, frame)}, "
+                f"{c.element(stop, frame)}, {window}, {c.address(call.workspace[0])});"
+            )

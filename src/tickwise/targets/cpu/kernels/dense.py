@@ -1,119 +1,164 @@
 """Products with constant weights: convolutions and linear layers."""
 
 import math
-from collections.abc import Callable
-
-import numpy as np
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 from tickwise.ir import FLOAT, Node
+from tickwise.ops.primitives.products import Dense
+from tickwise.plan.kernel import Split
+from tickwise.plan.packing import Panels
+from tickwise.plan.places import Buffer, Place, Space, runs
+from tickwise.plan.schedule import Call
+from tickwise.plan.target import Target
+from tickwise.targets.cpu import tails
+from tickwise.targets.cpu.kernel import CpuKernel
 from tickwise.targets.cpu.kernels import tiles
-from tickwise.targets.cpu.kernels.pointwise import Tail
-from tickwise.targets.cpu.places import Buffer, Place, Space
-from tickwise.targets.cpu.writer import Index, Kernel
+from tickwise.targets.cpu.syntax import Expr, Number, initialiser
+from tickwise.targets.cpu.writer import Writer
+
+_PREFETCHED_BYTES = 512
 
 
-def _pack(weight: np.ndarray, bias: np.ndarray, lanes: int, fold: int, panel: int) -> np.ndarray:
-    """`weight[groups, outputs, depth]` in reading order: per panel its bias, then each input."""
-    groups, outputs, depth = weight.shape
-    parts = []
-    for start in range(0, outputs, panel):
-        width = min(panel, outputs - start)
-        padded = -(-width * fold // lanes) * lanes // fold
-        block = np.zeros((groups, 1 + depth // fold, padded, fold), FLOAT)
-        block[:, 0, :width, 0] = bias[:, start : start + width]
-        folded = weight[:, start : start + width].reshape(groups, width, -1, fold)
-        block[:, 1:, :width] = folded.swapaxes(1, 2)
-        parts.append(block.reshape(groups, -1))
-    return np.concatenate(parts, axis=1)
+def _node(call: Call) -> tuple[Node, int]:
+    """And its groups."""
+    assert call.head is not None and isinstance(call.head.op, Dense)
+    return call.head, call.head.op.groups
 
 
-def _depth_axes(node: Node, x: Place) -> range:
-    return range(len(x.shape) - len(node.inputs[1].frame) + 1, len(x.shape))
+def _summed_axes(call: Call) -> range:
+    return range(len(call.result.shape) - 1, len(call.operands[0].shape))
 
 
-def _contiguous_depth(k: Kernel, node: Node, x: Place) -> list[int]:
-    """The innermost contracted axes, which the tile walks without computing addresses."""
-    runs = k.runs([x], _depth_axes(node, x))
-    if not runs or x.wraps(runs[-1][-1]):
-        return []
-    return runs[-1] if node.op.groups == 1 else [len(x.shape) - 1]
+def _inner_axes(call: Call) -> tuple[int, ...]:
+    """The innermost summed axes, which a tile walks without computing addresses."""
+    x = call.operands[0]
+    found = runs([x], _summed_axes(call))
+    if not found or x.wraps(found[-1][-1]):
+        return ()
+    return found[-1] if _node(call)[1] == 1 else (len(x.shape) - 1,)
 
 
-def wants_copy(k: Kernel, node: Node, x: Place) -> bool:
-    """Whether to gather the taps first, rather than compute an address for nearly every input."""
-    if node.op.groups > 1:
-        return x.wraps(len(x.shape) - 1)
-    depth = math.prod(x.shape[axis] for axis in _contiguous_depth(k, node, x))
-    return depth < min(4, math.prod(node.inputs[1].frame[1:]))
+@dataclass(frozen=True)
+class DenseTiles(CpuKernel):
+    """Broadcasts each input, and adds it into a tile of registers whose lanes are outputs."""
 
+    product: tiles.Product
+    tile: tiles.Tile
+    panels: Panels
+    tap_axes: tuple[int, ...]
+    stride: int  # between the inputs of one tap
+    columns_outside: bool  # the outer loop walks the larger operand, so that the other stays cached
+    prefetch_bytes: int
+    name, header, operand_names = "dense", "dense.h", ("input", "weights")
 
-def dense(k: Kernel, node: Node, x: Place, tail: Tail) -> None:
-    _, weight, bias = node.inputs
-    assert weight.value is not None and bias.value is not None
-    groups, lanes = node.op.groups, k.target.lanes
-    outputs, channel = weight.frame[0] // groups, len(x.shape) - 1
-    inner = _contiguous_depth(k, node, x)
-    tap_axes = [axis for axis in _depth_axes(node, x) if axis not in inner]
-    depth = math.prod(x.shape[axis] for axis in inner) // groups
-    stride = x.strides[inner[-1]] if inner else 1
-    taps = math.prod(x.shape[axis] for axis in tap_axes)
-    row_axes = range(_depth_axes(node, x)[0])
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return call.head is not None and isinstance(call.head.op, Dense)
 
-    rows = math.prod(x.shape[axis] for axis in row_axes)
-    tile = tiles.choose(
-        k.target, tiles.Product(rows, k.items == 1, outputs, taps, depth, stride == 1)
-    )
-    fold, steps, panel = tile.fold, depth // tile.fold, tile.vectors * lanes // tile.fold
-    packed = _pack(
-        weight.value.reshape(groups, outputs, -1),
-        bias.value.reshape(groups, -1),
-        lanes,
-        fold,
-        panel,
-    )
-    weights = k.pointer(Buffer(Space.WEIGHTS, FLOAT, packed.size, packed))
-    total_rows = k.count(x.shape, row_axes)
-    k.note = f"dense {tile.rows}x{tile.vectors}" + f" folded by {fold}" * (fold > 1)
-
-    def source(row: str) -> str:
-        index: Index = [(row, row_axes), ("tap", tap_axes)]
-        return k.address(x, [*index, (f"group * {depth}", [channel])] if groups > 1 else index)
-
-    def compute(height: int, width: int) -> None:
-        vectors = -(-width * fold // lanes)
-        own = tiles.Tile(height, vectors, fold)
-        chains, unroll = own.chains(steps), own.unroll(steps)
-        k.line(f"const tw_tile tile = {{{height}, {vectors}, {chains}, {fold}, {unroll}}};")
-        start = f"{weights} + column * {(taps * steps + 1) * fold}"
-        start += f" + group * {packed.shape[1]}" * (groups > 1)
-        k.line(f"const tw_vec *w = (const tw_vec *)({start});")
-        k.line(f"tw_vec sum[{chains * height * vectors}];")
-        k.line("tw_tile_start(tile, sum, w);")
-        k.line(f"w += {vectors};")
-        with k.block(f'_Pragma("GCC unroll 1") for (size_t tap = 0; tap < {taps}; tap++)'):
-            k.line(f"const float *x[{height}];")
-            with k.loop("r", height, unroll=True):
-                k.line(f"x[r] = {source('row + r')};")
-            if x.buffer.space is Space.RING and k.batch.pooled and height > 1:
-                # Each stream's history is far from the last one's, and seldom in the cache.
-                with (
-                    k.block(f"if (row + {2 * height} <= {total_rows})"),
-                    k.loop("r", height, unroll=True),
-                ):
-                    k.line(f"tw_prefetch({source(f'row + {height} + r')}, {min(depth * 4, 512)});")
-            k.line(f"w = tw_tile_add(tile, sum, x, {depth}, {stride}, w);")
-        with k.loop("r", height, unroll=True), k.loop("v", -(-width // lanes), unroll=True):
-            column = f"group * {outputs} + " * (groups > 1) + f"column + v * {lanes}"
-            index = [("row + r", row_axes), (column, [len(row_axes)])]
-            count = f"tw_lanes_in({width}, v)"
-            tail.on_lanes(k, index, len(row_axes), count, "tw_tile_result(tile, sum, r, v)")
-
-    def over_rows(body: Callable[[int], None]) -> None:
-        k.tiled("row", total_rows, tile.rows, body, unit=rows // k.items)
-
-    # The outer loop walks whichever is larger, so that the other stays in the cache.
-    with k.loop("group", groups):
-        if packed.nbytes > max(tiles.L1_BYTES, rows * depth * 4):
-            k.tiled("column", outputs, panel, lambda w: over_rows(lambda h: compute(h, w)))
+    @classmethod
+    def misfits(cls, call: Call) -> list[Place]:
+        """Gathering the taps first beats computing an address for nearly every input."""
+        x, (node, groups) = call.operands[0], _node(call)
+        if groups > 1:
+            is_scattered = x.wraps(len(x.shape) - 1)
         else:
-            over_rows(lambda h: k.tiled("column", outputs, panel, lambda w: compute(h, w)))
+            is_scattered = x.size(_inner_axes(call)) < min(4, math.prod(node.inputs[1].frame[1:]))
+        return [x] if is_scattered or x.literal is not None else []
+
+    @classmethod
+    def choose(cls, call: Call, target: Target) -> Self:
+        x, (node, groups), inner = call.operands[0], _node(call), _inner_axes(call)
+        _, weight, bias = node.inputs
+        tap_axes = tuple(axis for axis in _summed_axes(call) if axis not in inner)
+        stride = x.strides[inner[-1]] if inner else 1
+        rows, depth = x.size(range(_summed_axes(call)[0])), x.size(inner) // groups
+        outputs, taps = weight.frame[0] // groups, x.size(tap_axes)
+        product = tiles.Product(rows, x.shape[0] == 1, outputs, taps, depth, stride == 1)
+        tile = tiles.choose(target, product)
+        width = tile.vectors * target.lanes // tile.fold
+        panels = Panels(weight, bias, groups, width, tile.fold, target.lanes)
+        columns_outside = groups * panels.group_size * 4 > max(target.l1_bytes, rows * depth * 4)
+        # Each stream's history is far from the last one's, and seldom in the cache.
+        is_far = x.buffer.space is Space.RING and x.buffer.pooled
+        ahead = min(depth * 4, _PREFETCHED_BYTES) * is_far
+        return cls(product, tile, panels, tap_axes, stride, columns_outside, ahead)
+
+    def cost(self, call: Call, target: Target) -> float:
+        return self.panels.groups * tiles.cost(target, self.product, self.tile)
+
+    def packed(self, call: Call, target: Target) -> tuple[Place, ...]:
+        panels = self.panels
+        size = panels.groups * panels.group_size
+        buffer = Buffer(Space.WEIGHTS, FLOAT, size, panels.weight, panels)
+        return call.operands[0], Place.dense(buffer, (1, 1, size))
+
+    def split(self, call: Call, target: Target) -> Split | None:
+        columns, panels = len(call.result.shape) - 1, self.panels
+        if self.columns_outside and call.result.shape[columns] > panels.width:
+            return Split(columns, panels.width if panels.groups == 1 else self.product.outputs)
+        return Split.longest(call, range(columns))
+
+    def describe(self, call: Call) -> str:
+        tile = self.tile
+        return f"dense {tile.rows}x{tile.vectors}" + f" folded by {tile.fold}" * (tile.fold > 1)
+
+    def function_name(self, call: Call) -> str:
+        return f"dense_{self.product.taps * self.product.depth}_to_{self.product.outputs}"
+
+    def render(self, c: Writer, call: Call) -> None:
+        x, row_axes = call.operands[0], range(len(call.result.shape) - 1)
+        total, unit = c.count(x, row_axes), x.size(row_axes[1:])
+        rows = partial(c.tiles, "row", total, self.tile.rows, unit)
+        columns = partial(c.tiles, "column", self.product.outputs, self.panels.width)
+        with c.loop("group", self.panels.groups) as group:
+            if self.columns_outside:
+                pieces = ((down, across) for across in columns() for down in rows())
+            else:
+                pieces = ((down, across) for down in rows() for across in columns())
+            for down, across in pieces:
+                self._render_tile(c, call, group, *down, *across)
+
+    def _render_tile(
+        self,
+        c: Writer,
+        call: Call,
+        group: Number,
+        row: Number,
+        height: int,
+        column: Number,
+        width: int,
+    ) -> None:
+        x, weights = call.operands
+        product, panels, fold = self.product, self.panels, self.tile.fold
+        row_axes, vectors = range(len(call.result.shape) - 1), -(-width * fold // c.lanes)
+        own, steps = tiles.Tile(height, vectors, fold), product.depth // fold
+        chains, unroll = own.chains(steps), own.unroll(steps)
+        shape = initialiser(rows=height, vectors=vectors, chains=chains, fold=fold, unroll=unroll)
+        start = (
+            column * (panels.panel_size(panels.width) // panels.width) + group * panels.group_size
+        )
+        c.line(f"const tw_tile tile = {shape};")
+        c.line(f"tw_vec sums[{chains * height * vectors}];")
+        c.line(f"const tw_vec *next = tw_tile_start(tile, sums, {c.address(weights) + start});")
+        with c.loop("tap", product.taps, "TW_ROLLED") as tap:
+
+            def source(at: Number) -> Expr:
+                within = (group * product.depth, [len(x.shape) - 1])
+                return c.address(x, [(at, row_axes), (tap, self.tap_axes), within])
+
+            c.line(f"const float *rows[{height}];")
+            with c.unrolled("r", height) as r:
+                c.line(f"rows[{r}] = {source(row + r)};")
+            if self.prefetch_bytes and height > 1:
+                has_next = f"if ({row + 2 * height} <= {c.count(x, row_axes)})"
+                with c.block(has_next), c.unrolled("r", height) as r:
+                    c.line(f"tw_prefetch({source(row + height + r)}, {self.prefetch_bytes});")
+            sizes = f"{product.depth}, {self.stride}"
+            c.line(f"{'next = ' * (tap != 0)}tw_tile_add(tile, sums, rows, {sizes}, next);")
+        with c.unrolled("r", height) as r, c.unrolled("v", -(-width // c.lanes)) as v:
+            at, axis = group * product.outputs + column + v * c.lanes, len(row_axes)
+            head = _node(call)[0].output, f"tw_tile_result(tile, sums, {r}, {v})"
+            index = [(row + r, row_axes), (at, [axis])]
+            tails.on_lanes(c, call.tail, index, axis, c.lanes_in(width, v), head)

@@ -1,18 +1,27 @@
 """Random numbers that are a function of a seed and their position."""
 
 from tickwise.ir import FLOAT
-from tickwise.targets.cpu.places import Place
-from tickwise.targets.cpu.writer import Kernel
+from tickwise.ops.primitives.replicas import Noise
+from tickwise.plan.schedule import Call
+from tickwise.targets.cpu.kernel import CpuKernel
+from tickwise.targets.cpu.writer import Writer
 
 
-def noise(k: Kernel, seed: Place, out: Place) -> None:
-    """`seed[item, row, 2]` gives `out[item, row, count]`."""
-    row = ("row", [0, 1])
-    high, low = (k.load_scalar(seed, [row, (word, [2])]) for word in "01")
-    value = "tw_unit_interval(bits)" if out.buffer.dtype == FLOAT else "bits"
-    k.note = "noise"
-    with k.loop("row", k.count(out.shape, [0, 1])):
-        k.line(f"uint64_t key = tw_mix((uint64_t){high} << 32 | {low});")
-        with k.loop("at", out.shape[2]):
-            k.line("uint32_t bits = tw_random_bits(key, at);")
-            k.line(f"*({k.address(out, [row, ('at', [2])])}) = {value};")
+class SplitMix(CpuKernel):
+    """`seed[item, row, 2]` gives `output[item, row, count]`."""
+
+    name, header, operand_names = "noise", "noise.h", ("seed",)
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return call.head is not None and isinstance(call.head.op, Noise)
+
+    def render(self, c: Writer, call: Call) -> None:
+        (seed,), out = call.operands, call.result
+        value = "tw_unit_interval(bits)" if out.buffer.dtype == FLOAT else "bits"
+        with c.loop("row", c.count(out, [0, 1])) as row:
+            high, low = (c.element(seed, [(row, [0, 1]), (word, [2])]) for word in (0, 1))
+            c.line(f"const uint64_t key = tw_scramble((uint64_t){high} << 32 | {low});")
+            with c.loop("at", out.shape[2]) as at:
+                c.line(f"const uint32_t bits = tw_random_bits(key, {at});")
+                c.line(f"{c.element(out, [(row, [0, 1]), (at, [2])])} = {value};")

@@ -1,127 +1,103 @@
-"""Pointwise expressions: as the tail of another kernel, or in loops of their own."""
+"""Calls that are a tail alone: pointwise expressions, and copies."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from tickwise.ir import BOOL, FLOAT, Node, Tensor
-from tickwise.ops.primitives.pointwise import Cast
-from tickwise.ops.primitives.views import Reshape
+from tickwise.ir import FLOAT
 from tickwise.plan.fuse import runs_on_lanes
-from tickwise.targets.cpu.places import Place
-from tickwise.targets.cpu.writer import Index, Kernel, c_type
+from tickwise.plan.kernel import Split
+from tickwise.plan.places import Runs, runs
+from tickwise.plan.schedule import Call, Tail
+from tickwise.plan.target import Target
+from tickwise.targets.cpu import tails
+from tickwise.targets.cpu.kernel import CpuKernel
+from tickwise.targets.cpu.syntax import Expr
+from tickwise.targets.cpu.writer import Writer
+
+_NAMED_OPS = 3  # in a function's name
+
+
+def with_spare_axis(tail: Tail) -> Tail:
+    """A last axis of size 1 stands in for the lanes where no real one can."""
+    return tail.mapped(lambda place: place.picked([*range(len(place.shape)), None]))
 
 
 @dataclass(frozen=True)
-class Tail:
-    """Nodes that run on values in registers. All places have the kernel's shape."""
+class _Pointwise(CpuKernel):
+    loops: Runs
 
-    head: Tensor | None  # the value that the kernel itself computes
-    nodes: Sequence[Node]
-    loads: Mapping[tuple[Node, Tensor], Place]
-    stores: Sequence[tuple[Tensor, Place]]
+    def split(self, call: Call, target: Target) -> Split | None:
+        found = Split.longest(call, range(len(call.result.shape)))
+        is_innermost = found is not None and found.axis == self.loops[-1][-1]
+        return Split(found.axis, target.lanes) if found and is_innermost else found
 
-    @property
-    def places(self) -> list[Place]:
-        return [*(place for _, place in self.stores), *self.loads.values()]
+    def describe(self, call: Call) -> str:
+        return self.name.replace("pointwise", "copy") if call.is_copy else self.name
 
-    def mapped(self, change: Callable[[Place], Place]) -> "Tail":
-        loads = {key: change(place) for key, place in self.loads.items()}
-        return Tail(self.head, self.nodes, loads, [(y, change(place)) for y, place in self.stores])
-
-    def _evaluate(
-        self, k: Kernel, head: str, on_lanes: bool, load: Callable[[Place], str]
-    ) -> dict[Tensor, str]:
-        names: dict[Tensor, str] = {}
-        loaded: dict[Place, str] = {}
-        numbers = iter(range(1 << 30))
-
-        def declare(tensor: Tensor, value: str) -> str:
-            lanes_type = "tw_mask" if tensor.dtype == BOOL else "tw_vec"
-            name = f"t{next(numbers)}"
-            k.line(f"{lanes_type if on_lanes else c_type(tensor.dtype)} {name} = {value};")
-            return name
-
-        def operand(node: Node, x: Tensor) -> str:
-            if x in names:
-                return names[x]
-            if (place := self.loads[node, x]) not in loaded:
-                loaded[place] = declare(x, load(place))
-            return loaded[place]
-
-        if self.head is not None:
-            names[self.head] = declare(self.head, head)
-        for node in self.nodes:
-            operands = [operand(node, x) for x in node.inputs]
-            if isinstance(node.op, Reshape):
-                names[node.output] = operands[0]
-            else:
-                names[node.output] = declare(node.output, _form(node, on_lanes).format(*operands))
-        return names
-
-    def on_lanes(
-        self, k: Kernel, index: Index, axis: int, lanes: int | str, head: str = ""
-    ) -> None:
-        names = self._evaluate(k, head, True, lambda place: k.load(place, index, axis, lanes))
-        for y, place in self.stores:
-            k.store(place, index, axis, lanes, names[y])
-
-    def on_scalars(self, k: Kernel, index: Index, head: str = "") -> None:
-        names = self._evaluate(k, head, False, lambda place: k.load_scalar(place, index))
-        for y, place in self.stores:
-            k.line(f"*({k.address(place, index)}) = {names[y]};")
+    def function_name(self, call: Call) -> str:
+        ops = dict.fromkeys(node.op.name for node in call.tail.computing)
+        return "_".join(["copy" if call.is_copy else "pointwise", *[*ops][:_NAMED_OPS]])
 
 
-def _form(node: Node, on_lanes: bool) -> str:
-    if not isinstance(node.op, Cast):
-        return node.op.vector if on_lanes else node.op.c
-    if node.output.dtype == BOOL:
-        return "{0} != 0"
-    if on_lanes:
-        return "tw_select({0}, tw_splat(1.0f), tw_splat(0.0f))"
-    return "{0} != 0" if node.inputs[0].dtype == BOOL else f"({c_type(node.output.dtype)}){{0}}"
+class OnLanes(_Pointwise):
+    """The last of its loops goes a vector at a time."""
+
+    name = "pointwise"
+
+    @staticmethod
+    def _loops(call: Call) -> Runs:
+        places, spare = call.tail.places, len(call.result.shape)
+        found = runs(places, range(spare))
+        if found and not any(
+            x.wraps(found[-1][-1]) or (found[-1] == (0,) and x.buffer.pooled) for x in places
+        ):
+            return found
+        return (*found, (spare,))
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        if call.head is not None or not call.is_copy:
+            return call.head is None and all(map(runs_on_lanes, call.tail.computing))
+        axis, places = cls._loops(call)[-1][-1], call.tail.places
+        is_real = axis < len(call.result.shape) and call.result.buffer.dtype == FLOAT
+        return is_real and all(place.is_lanes(axis) for place in places)
+
+    @classmethod
+    def choose(cls, call: Call, target: Target) -> Self:
+        return cls(cls._loops(call))
+
+    def cost(self, call: Call, target: Target) -> float:
+        return super().cost(call, target) / target.lanes
+
+    def render(self, c: Writer, call: Call) -> None:
+        tail, (*outer, inner) = with_spare_axis(call.tail), self.loops
+        like = tail.places[0]
+        with c.loops(like, outer) as index:
+            total = c.count(like, inner)
+            if isinstance(total, int) or like.size(inner[1:]) % c.lanes == 0:
+                for at, width in c.tiles("at", total, c.lanes, unit=c.lanes):
+                    tails.on_lanes(c, tail, [*index, (at, inner)], inner[-1], width)
+                return
+            index = [*index, (Expr("at"), inner)]
+            c.line("size_t at = 0;")
+            if like.size(inner) >= c.lanes:
+                with c.block(f"for (; at + {c.lanes} <= {total}; at += {c.lanes})"):
+                    tails.on_lanes(c, tail, index, inner[-1], c.lanes)
+            with c.block(f"if (at < {total})"):
+                tails.on_lanes(c, tail, index, inner[-1], Expr(f"{total} - at"))
 
 
-def copy(source: Place, destination: Place) -> Tail:
-    x, y = (Tensor(None, (), source.buffer.dtype) for _ in range(2))
-    node = Node(Reshape(), (x,), (y,), "")
-    return Tail(None, [node], {(node, x): source}, [(y, destination)])
+class OnScalars(_Pointwise):
+    name = "pointwise on scalars"
 
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return call.head is None
 
-def pointwise(k: Kernel, tail: Tail) -> None:
-    computing = [node for node in tail.nodes if not isinstance(node.op, Reshape)]
-    tail = tail.mapped(lambda place: place.picked([*range(len(place.shape)), None]))
-    places, shape = tail.places, tail.places[0].shape
-    runs = k.runs(places, range(len(shape)))
-    inner = runs[-1] if runs else [len(shape) - 1]
-    if any(p.wraps(inner[-1]) or (inner == [0] and k.per_stream(p)) for p in places):
-        inner = [len(shape) - 1]
-    if computing:
-        on_lanes = runs_on_lanes(computing[0])
-    else:
-        is_float = places[0].buffer.dtype == FLOAT
-        on_lanes = is_float and shape[inner[-1]] > 1 and all(p.is_lanes(inner[-1]) for p in places)
-    k.note = ("pointwise" if computing else "copy") + " on scalars" * (not on_lanes)
-    with contextlib.ExitStack() as loops:
-        index = []
-        for number, run in enumerate(run for run in runs if run != inner or not on_lanes):
-            loops.enter_context(k.loop(f"i{number}", k.count(shape, run)))
-            index.append((f"i{number}", run))
-        if on_lanes:
-            _vector_loop(k, tail, [*index, ("at", inner)], k.count(shape, inner))
-        else:
-            tail.on_scalars(k, index)
+    @classmethod
+    def choose(cls, call: Call, target: Target) -> Self:
+        return cls(runs(call.tail.places, range(len(call.result.shape))))
 
-
-def _vector_loop(k: Kernel, tail: Tail, index: Index, total: int | str) -> None:
-    lanes, inner = k.target.lanes, index[-1][1]
-    if isinstance(total, int):
-        k.tiled("at", total, lanes, lambda width: tail.on_lanes(k, index, inner[-1], width))
-        return
-    k.line("size_t at = 0;")
-    with k.block(f"for (; at + {lanes} <= {total}; at += {lanes})"):
-        tail.on_lanes(k, index, inner[-1], lanes)
-    per_item = k.count(tail.places[0].shape, inner[1:])
-    if not isinstance(per_item, int) or per_item % lanes:
-        with k.block(f"if (at < {total})"):
-            tail.on_lanes(k, index, inner[-1], f"{total} - at")
+    def render(self, c: Writer, call: Call) -> None:
+        with c.loops(call.result, self.loops) as index:
+            tails.on_scalars(c, call.tail, index)

@@ -2,146 +2,216 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
 
-from tickwise.ir import FLOAT, Node
-from tickwise.ops.primitives.base import PRIMITIVES
-from tickwise.targets.cpu.kernels.pointwise import Tail
-from tickwise.targets.cpu.places import Place
-from tickwise.targets.cpu.writer import Index, Kernel, c_type
+import numpy as np
+
+from tickwise.ir import FLOAT
+from tickwise.ops.primitives.pointwise import COMBINING
+from tickwise.ops.primitives.products import Reduce
+from tickwise.plan.kernel import Split
+from tickwise.plan.places import Runs, runs
+from tickwise.plan.schedule import Call
+from tickwise.plan.target import Target
+from tickwise.targets.cpu import tails
+from tickwise.targets.cpu.kernel import CpuKernel
+from tickwise.targets.cpu.kernels.pointwise import with_spare_axis
+from tickwise.targets.cpu.syntax import Number, c_type
+from tickwise.targets.cpu.writer import Index, Writer
 
 _FORMS = {"sum": ("add", "0.0f"), "max": ("max", "-INFINITY"), "min": ("min", "INFINITY")}
 _UNROLLED_TAPS = 3
 
 
-def reduce(k: Kernel, node: Node, factors: Sequence[Place], tail: Tail) -> None:
-    """`factors` have the full shape; `tail` has it without the reduced axes."""
-    rank = len(factors[0].shape)
-    reduced = [axis + 1 for axis in node.op.axes]
-    kept = [axis for axis in range(rank) if axis not in reduced]
-    # A spare axis of size 1 stands in for the lanes where no real one can.
-    factors = [x.picked([*kept, None, *reduced]) for x in factors]
-    tail = tail.mapped(lambda place: place.picked([*range(len(kept)), None]))
-    spare, shape = len(kept), factors[0].shape
-    taps = k.runs(factors, range(spare + 1, rank + 1))
+class _Reduction:
+    """A call's places, with these axes: those of the result, a spare one, and the reduced ones."""
 
-    if node.output.dtype != FLOAT:
-        _on_scalars(k, node, factors, tail, taps)
-        return
-    last = max((axis for axis in range(2, spare) if shape[axis] > 1), default=spare)
-    if any(place.wraps(last) for place in (*factors, *tail.places)):
-        last = spare
-    across = min(shape[last], k.target.lanes) if all(x.is_lanes(last) for x in factors) else 1
-    along = [run for run in taps if all(x.is_lanes(run[-1]) for x in factors)]
-    longest = max(along, key=lambda run: math.prod(shape[axis] for axis in run), default=[])
-    if min(math.prod(shape[axis] for axis in longest), k.target.lanes) > 2 * across:
-        _along_lanes(k, node, factors, tail, [run for run in taps if run != longest], longest)
-    else:
-        _across_lanes(k, node, factors, tail, taps, last)
+    def __init__(self, call: Call) -> None:
+        assert call.head is not None and isinstance(call.head.op, Reduce)
+        self.how, self.output = call.head.op.how, call.head.output
+        shape = np.broadcast_shapes(*(x.shape for x in call.operands))
+        reduced = [axis + 1 for axis in call.head.op.axes]
+        kept = [axis for axis in range(len(shape)) if axis not in reduced]
+        self.factors = [x.broadcast(shape).picked([*kept, None, *reduced]) for x in call.operands]
+        self.like, self.tail, self.spare = self.factors[0], with_spare_axis(call.tail), len(kept)
+        self.taps = runs(self.factors, range(self.spare + 1, len(shape) + 1))
 
+    def is_lanes(self, axis: int) -> bool:
+        return all(x.is_lanes(axis) for x in self.factors)
 
-@contextlib.contextmanager
-def _over_taps(k: Kernel, shape: Sequence[int], taps: Sequence[Sequence[int]]) -> Iterator[Index]:
-    with contextlib.ExitStack() as loops:
-        for number, run in enumerate(taps):
-            count = math.prod(shape[axis] for axis in run)
-            unroll = number == len(taps) - 1 and count <= _UNROLLED_TAPS
-            loops.enter_context(k.loop(f"tap{number}", count, unroll))
-        yield [(f"tap{number}", run) for number, run in enumerate(taps)]
+    @contextlib.contextmanager
+    def over(self, c: Writer, taps: Runs) -> Iterator[Index]:
+        with contextlib.ExitStack() as loops:
+            index = []
+            for number, run in enumerate(taps, 1):
+                name, count = "tap" if number == 1 else f"tap_{number}", self.like.size(run)
+                pragma = "TW_UNROLL" * (number == len(taps) and count <= _UNROLLED_TAPS)
+                index.append((loops.enter_context(c.loop(name, count, pragma)), run))
+            yield index
+
+    def term(self, c: Writer, index: Index, axis: int, lanes: Number) -> str:
+        return " * ".join(c.load(x, index, axis, lanes) for x in self.factors)
 
 
-def _on_scalars(
-    k: Kernel, node: Node, factors: Sequence[Place], tail: Tail, taps: list[list[int]]
-) -> None:
-    shape, how, dtype = factors[0].shape, node.op.how, node.output.dtype
-    row: Index = [("row", range(len(tail.places[0].shape)))]
-    form = PRIMITIVES[{"sum": "add", "max": "maximum", "min": "minimum"}[how]].c
+@dataclass(frozen=True)
+class _Reducing(CpuKernel):
+    operand_names = ("input", "factor")
 
-    def term(index: Index) -> str:
-        return " * ".join(k.load_scalar(x, index) for x in factors)
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return call.head is not None and isinstance(call.head.op, Reduce)
 
-    k.note = f"{how} on scalars"
-    with k.loop("row", k.count(shape, row[0][1])):
-        k.line(f"{c_type(dtype)} total = {0 if how == 'sum' else term(row)};")
-        with _over_taps(k, shape, taps) as at:
-            k.line(f"{c_type(dtype)} term = {term([*row, *at])};")
-            k.line(f"total = {form.format('total', 'term')};")
-        tail.on_scalars(k, row, "total")
+    def split(self, call: Call, target: Target) -> Split | None:
+        return Split.longest(call, range(max(2, len(call.result.shape) - 1)))
+
+    def describe(self, call: Call) -> str:
+        assert call.head is not None and isinstance(call.head.op, Reduce)
+        return self.name.replace("reduce", call.head.op.how)
+
+    def function_name(self, call: Call) -> str:
+        return self.describe(call).replace(" ", "_")
 
 
-def _across_lanes(
-    k: Kernel, node: Node, factors: Sequence[Place], tail: Tail, taps: list[list[int]], axis: int
-) -> None:
+@dataclass(frozen=True)
+class AcrossLanes(_Reducing):
     """Each lane is one output. Neighbouring rows share the loads that they have in common."""
-    shape, lanes = factors[0].shape, k.target.lanes
-    combine, identity = _FORMS[node.op.how]
-    row_axes = [a for a in range(len(tail.places[0].shape)) if a != axis and shape[a] > 1]
-    outer, inner = row_axes[:-1], row_axes[-1:]
-    rows = math.prod(shape[a] for a in inner)
-    sums = k.target.registers // 2
-    vectors = -(-shape[axis] // lanes)
-    height = max(h for h in range(1, min(rows, 8) + 1) if rows % h == 0 or (h == 4 and rows > 8))
-    panel = max(v for v in range(1, sums // height + 1) if vectors % v == 0 or v <= 2)
-    k.note = f"{node.op.how} {height}x{min(panel, vectors)}"
 
-    def compute(tile_rows: int, width: int) -> None:
-        count = -(-width // lanes)
-        index = [("outer", outer), ("row + r", inner), (f"column + v * {lanes}", [axis])]
-        used = f"tw_lanes_in({width}, v)"
-        k.line(f"tw_vec sum[{tile_rows}][{count}];")
+    axis: int  # along which the lanes lie
+    row_axes: tuple[int, ...]  # a tile spans the last of them
+    height: int
+    vectors: int
+    name = "reduce across lanes"
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return super().applies(call) and call.operands[0].buffer.dtype == FLOAT
+
+    @classmethod
+    def choose(cls, call: Call, target: Target) -> Self:
+        own = _Reduction(call)
+        shape, spare = own.like.shape, own.spare
+        axis = max((axis for axis in range(2, spare) if shape[axis] > 1), default=spare)
+        if any(place.wraps(axis) for place in (*own.factors, *own.tail.places)):
+            axis = spare
+        row_axes = tuple(other for other in range(spare) if other != axis and shape[other] > 1)
+        rows, across = own.like.size(row_axes[-1:]), -(-shape[axis] // target.lanes)
+        height = max(
+            h for h in range(1, min(rows, 8) + 1) if rows % h == 0 or (h == 4 and rows > 8)
+        )
+        most = target.registers // 2 // height
+        vectors = max(v for v in range(1, most + 1) if across % v == 0 or v <= 2)
+        return cls(axis, row_axes, height, min(vectors, across))
+
+    def cost(self, call: Call, target: Target) -> float:
+        own = _Reduction(call)
+        used = min(own.like.shape[self.axis], target.lanes) if own.is_lanes(self.axis) else 1
+        return math.prod(own.like.shape) / used
+
+    def describe(self, call: Call) -> str:
+        return super().describe(call).replace("across lanes", f"{self.height}x{self.vectors}")
+
+    def render(self, c: Writer, call: Call) -> None:
+        own, outer, inner = _Reduction(call), self.row_axes[:-1], self.row_axes[-1:]
+        columns, width = own.like.shape[self.axis], self.vectors * c.lanes
+        with c.loop("outer", c.count(own.like, outer)) as at:
+            for row, height in c.tiles("row", c.count(own.like, inner), self.height):
+                for column, used in c.tiles("column", columns, width):
+                    self._render_tile(c, own, (at, row, column), height, used)
+
+    def _render_tile(
+        self, c: Writer, own: _Reduction, corner: tuple[Number, ...], height: int, width: int
+    ) -> None:
+        (outer, row, column), (combine, identity) = corner, _FORMS[own.how]
+        count, axes = -(-width // c.lanes), self.row_axes
 
         @contextlib.contextmanager
-        def each_sum() -> Iterator[None]:
-            with k.loop("v", count, unroll=True), k.loop("r", tile_rows, unroll=True):
-                yield
+        def each_sum() -> Iterator[tuple[str, Index, Number]]:
+            with c.unrolled("v", count) as v, c.unrolled("r", height) as r:
+                index = [
+                    (outer, axes[:-1]),
+                    (row + r, axes[-1:]),
+                    (column + v * c.lanes, (self.axis,)),
+                ]
+                yield f"totals[{r}][{v}]", index, c.lanes_in(width, v)
 
-        with each_sum():
-            k.line(f"sum[r][v] = tw_splat({identity});")
-        with _over_taps(k, shape, taps) as at, each_sum():
-            term = " * ".join(k.load(x, [*index, *at], axis, used) for x in factors)
-            k.line(f"sum[r][v] = tw_{combine}(sum[r][v], {term});")
-        with each_sum():
-            tail.on_lanes(k, index, axis, used, "sum[r][v]")
-
-    def columns(tile_rows: int) -> None:
-        k.tiled("column", shape[axis], panel * lanes, lambda width: compute(tile_rows, width))
-
-    with k.loop("outer", k.count(shape, outer)):
-        k.tiled("row", k.count(shape, inner), height, columns)
+        c.line(f"tw_vec totals[{height}][{count}];")
+        with each_sum() as (total, _, _):
+            c.line(f"{total} = tw_splat({identity});")
+        with own.over(c, own.taps) as taps, each_sum() as (total, index, used):
+            c.line(
+                f"{total} = tw_{combine}({total}, {own.term(c, [*index, *taps], self.axis, used)});"
+            )
+        with each_sum() as (total, index, used):
+            tails.on_lanes(c, own.tail, index, self.axis, used, (own.output, total))
 
 
-def _along_lanes(
-    k: Kernel,
-    node: Node,
-    factors: Sequence[Place],
-    tail: Tail,
-    taps: list[list[int]],
-    run: list[int],
-) -> None:
+@dataclass(frozen=True)
+class AlongLanes(_Reducing):
     """The lanes hold parts of one output, and are folded at the end."""
-    shape, lanes = factors[0].shape, k.target.lanes
-    combine, identity = _FORMS[node.op.how]
-    row_axes = range(len(tail.places[0].shape))
-    size = math.prod(shape[axis] for axis in run)
-    chains = min(4, -(-size // lanes))
-    k.note = f"{node.op.how} along lanes"
-    with k.loop("row", k.count(shape, row_axes)):
-        k.line(f"tw_vec none = tw_splat({identity}), sum[] = {{{', '.join(['none'] * chains)}}};")
-        with _over_taps(k, shape, taps) as at:
 
-            def add(width: int) -> None:
-                index = [("row", row_axes), *at, (f"column + v * {lanes}", run)]
-                with k.loop("v", -(-width // lanes), unroll=True):
-                    k.line(f"size_t used = tw_lanes_in({width}, v);")
-                    term = " * ".join(k.load(x, index, run[-1], "used") for x in factors)
-                    k.line(f"tw_vec term = {term};")
-                    k.line(
-                        f"if (used < {lanes}) term = tw_select(tw_first_lanes(used), term, none);"
-                    )
-                    k.line(f"sum[v] = tw_{combine}(sum[v], term);")
+    run: tuple[int, ...]  # the reduced axes along which the lanes lie
+    chains: int
+    name = "reduce along lanes"
 
-            k.tiled("column", size, chains * lanes, add)
-        for chain in range(1, chains):
-            k.line(f"sum[0] = tw_{combine}(sum[0], sum[{chain}]);")
-        total = f"tw_fold_{combine}(sum[0], {lanes})"
-        tail.on_lanes(k, [("row", row_axes)], row_axes[-1], 1, total)
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return AcrossLanes.applies(call) and bool(cls._longest(_Reduction(call)))
+
+    @staticmethod
+    def _longest(own: _Reduction) -> tuple[int, ...]:
+        return max(
+            (run for run in own.taps if own.is_lanes(run[-1])), key=own.like.size, default=()
+        )
+
+    @classmethod
+    def choose(cls, call: Call, target: Target) -> Self:
+        run = cls._longest(own := _Reduction(call))
+        return cls(run, min(4, -(-own.like.size(run) // target.lanes)))
+
+    def cost(self, call: Call, target: Target) -> float:
+        """The folding costs about as much again."""
+        like = _Reduction(call).like
+        return 2 * math.prod(like.shape) / min(like.size(self.run), target.lanes)
+
+    def render(self, c: Writer, call: Call) -> None:
+        own, run = _Reduction(call), self.run
+        (combine, identity), row_axes = _FORMS[own.how], range(own.spare + 1)
+        with c.loop("row", c.count(own.like, row_axes)) as row:
+            c.line(f"const tw_vec none = tw_splat({identity});")
+            c.line(f"tw_vec totals[] = {{{', '.join(['none'] * self.chains)}}};")
+            with own.over(c, tuple(other for other in own.taps if other != run)) as taps:
+                for column, width in c.tiles("column", own.like.size(run), self.chains * c.lanes):
+                    with c.unrolled("v", -(-width // c.lanes)) as v:
+                        index = [(row, row_axes), *taps, (column + v * c.lanes, run)]
+                        term = own.term(c, index, run[-1], used := c.lanes_in(width, v))
+                        if used != c.lanes:
+                            term = f"tw_first_or({term}, {used}, none)"
+                        c.line(f"totals[{v}] = tw_{combine}(totals[{v}], {term});")
+            for chain in range(1, self.chains):
+                c.line(f"totals[0] = tw_{combine}(totals[0], totals[{chain}]);")
+            head = own.output, f"tw_fold_{combine}(totals[0], {c.lanes})"
+            tails.on_lanes(c, own.tail, [(row, row_axes)], own.spare, 1, head)
+
+
+class OnScalars(_Reducing):
+    name = "reduce on scalars"
+
+    def cost(self, call: Call, target: Target) -> float:
+        return 2 * math.prod(_Reduction(call).like.shape)
+
+    def render(self, c: Writer, call: Call) -> None:
+        own = _Reduction(call)
+        kind, row_axes = c_type(own.output.dtype), range(own.spare + 1)
+
+        def term(index: Index) -> str:
+            return " * ".join(c.element(x, index) for x in own.factors)
+
+        with c.loop("row", c.count(own.like, row_axes)) as row:
+            index = [(row, row_axes)]
+            c.line(f"{kind} total = {0 if own.how == 'sum' else term(index)};")
+            with own.over(c, own.taps) as taps:
+                c.line(f"const {kind} term = {term([*index, *taps])};")
+                c.line(f"total = {COMBINING[own.how].c.format('total', 'term')};")
+            tails.on_scalars(c, own.tail, index, (own.output, "total"))

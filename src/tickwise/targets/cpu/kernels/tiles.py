@@ -1,11 +1,10 @@
 """Chooses the register tile of a matrix product from its shape and the CPU, by a cost model."""
 
+import functools
 from dataclasses import dataclass
 
-from tickwise.targets.cpu.target import Target
+from tickwise.plan.target import Target
 
-L1_BYTES = 24 << 10  # the share of the first-level cache that weights may count on
-_L2_BYTES_PER_CYCLE = 32
 _SUMS_IN_FLIGHT = 8  # two FMA units with a latency of four cycles
 _MOST_ROWS = 8  # each needs a general register for its address
 _MOST_VECTORS = 8
@@ -45,8 +44,8 @@ def _cycles(target: Target, product: Product, tile: Tile, reused: bool) -> float
     """For one tile: each step takes the slowest of FMAs, loads, latency and the cache."""
     rows, vectors, steps = tile.rows, tile.vectors, product.depth // tile.fold
     nbytes = vectors * target.lanes * 4
-    in_l1 = reused and product.taps * steps * nbytes <= L1_BYTES
-    fetch = 0 if in_l1 else nbytes / _L2_BYTES_PER_CYCLE
+    in_l1 = reused and product.taps * steps * nbytes <= target.l1_bytes
+    fetch = 0 if in_l1 else nbytes / target.l2_bytes_per_cycle
     busiest = max(
         rows * vectors / 2, (rows + vectors) * target.load_cycles, 4 / tile.chains(steps), fetch
     )
@@ -55,20 +54,21 @@ def _cycles(target: Target, product: Product, tile: Tile, reused: bool) -> float
     return product.taps * (steps * step + rows) + rows * additions * target.shuffle_cycles
 
 
+def cost(target: Target, product: Product, tile: Tile) -> float:
+    panels, rest = divmod(-(-product.outputs * tile.fold // target.lanes), tile.vectors)
+    full, spare = divmod(product.rows, tile.rows)
+    last = (spare, 1) if product.exact else (1, spare)
+    return sum(
+        across * down * _cycles(target, product, Tile(rows, vectors, tile.fold), full > 1)
+        for vectors, across in ((tile.vectors, panels), (rest, 1))
+        for rows, down in ((tile.rows, full), last)
+        if rows and vectors
+    )
+
+
 def choose(target: Target, product: Product) -> Tile:
     def vectors_for(fold: int) -> int:
         return -(-product.outputs * fold // target.lanes)
-
-    def cost(tile: Tile) -> float:
-        panels, rest = divmod(vectors_for(tile.fold), tile.vectors)
-        full, spare = divmod(product.rows, tile.rows)
-        last = (spare, 1) if product.exact else (1, spare)
-        return sum(
-            across * down * _cycles(target, product, Tile(rows, vectors, tile.fold), full > 1)
-            for vectors, across in ((tile.vectors, panels), (rest, 1))
-            for rows, down in ((tile.rows, full), last)
-            if rows and vectors
-        )
 
     shapes = [(vectors, 1) for vectors in range(min(vectors_for(1), _MOST_VECTORS), 0, -1)]
     for fold in (2, 4, 8, 16) if product.contiguous else ():  # a folded tile spans all outputs
@@ -85,4 +85,4 @@ def choose(target: Target, product: Product) -> Tile:
         # Beside the sums: one broadcast input, the weights if several rows use them, and a spare.
         if rows * vectors + 1 + (vectors if rows > 1 else 0) < target.registers
     ]
-    return min(candidates, key=cost)
+    return min(candidates, key=functools.partial(cost, target, product))

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tickwise.ir import Tensor, Window
+from tickwise.plan.packing import Recipe
+
+Runs: TypeAlias = tuple[tuple[int, ...], ...]  # each is some axes that one loop walks
 
 
 class Space(enum.Enum):
@@ -19,20 +23,34 @@ class Space(enum.Enum):
     STATE = "state"  # one copy for each stream
     RING = "ring"  # likewise, and indices wrap around
 
+    @property
+    def block(self) -> str:
+        """The block of memory that holds such buffers."""
+        return "state" if self is Space.RING else self.value
+
 
 @dataclass(eq=False)
 class Buffer:
     space: Space
     dtype: np.dtype[Any]
     elements: int
-    data: np.ndarray | None = None  # of weights
-    frame: int = 0  # a ring's elements per frame
-    cursor: Buffer | None = None  # the scratch in which a step finds a ring's head
     tensor: Tensor | None = None  # the one that it was made for
+    recipe: Recipe | None = None  # of weights
+    pooled: bool = False  # whether each item of a batch finds its stream's copy in a table
+    frame: int = 0  # a ring's elements per frame
+    cursor: Buffer | None = None  # the scratch that holds a pooled ring's head for each item
 
     @property
     def nbytes(self) -> int:
         return self.elements * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Counter:
+    """The index of a loop."""
+
+    name: str
+    over_streams: bool = False  # each trip passes one item of every stream in the batch
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ class Place:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-    shift: str = ""  # a further offset, known at run time
+    shifts: tuple[tuple[Counter, int], ...] = ()  # further offsets: a loop's index times a stride
     literal: Any = None  # the value of a constant that has only one
 
     @classmethod
@@ -53,6 +71,21 @@ class Place:
             strides[0] = 0
         return cls(buffer, tuple(shape), tuple(strides))
 
+    @classmethod
+    def scratch(cls, dtype: np.dtype[Any], shape: Sequence[int], x: Tensor | None = None) -> Place:
+        return cls.dense(Buffer(Space.SCRATCH, dtype, math.prod(shape), x), shape)
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        """Whether a plain pointer walks its last axis."""
+        last = len(self.shape) - 1
+        is_next = self.shape[last] == 1 or (self.strides[last] == 1 and not self.wraps(last))
+        return is_next and self.literal is None
+
+    def size(self, axes: Iterable[int]) -> int:
+        """How many indices these axes have together."""
+        return math.prod(self.shape[axis] for axis in axes)
+
     def wraps(self, axis: int) -> bool:
         """Whether a step along this axis goes to another frame of a ring."""
         stride = self.strides[axis] if self.shape[axis] > 1 else 0
@@ -60,6 +93,8 @@ class Place:
 
     def merges(self, outer: int, inner: int) -> bool:
         """Whether two axes can be walked as one."""
+        if outer == 0 and self.buffer.pooled:
+            return False
         contiguous = self.strides[outer] == self.strides[inner] * self.shape[inner]
         return contiguous and self.wraps(outer) == self.wraps(inner)
 
@@ -74,6 +109,10 @@ class Place:
             shape=tuple(1 if axis is None else self.shape[axis] for axis in axes),
             strides=tuple(0 if axis is None else self.strides[axis] for axis in axes),
         )
+
+    def without(self, axis: int) -> Place:
+        """At index 0 of this axis."""
+        return self.picked([other for other in range(len(self.shape)) if other != axis])
 
     def broadcast(self, shape: Sequence[int]) -> Place:
         pairs = zip(self.shape, shape, self.strides, strict=True)
@@ -124,8 +163,19 @@ class Place:
 
     def holds_same(self, other: Place) -> bool:
         moving = [axis for axis, size in enumerate(self.shape) if size > 1]
-        return (self.buffer, self.offset, self.shift) == (
+        return (self.buffer, self.offset, self.shifts) == (
             other.buffer,
             other.offset,
-            other.shift,
+            other.shifts,
         ) and all(self.strides[axis] == other.strides[axis] for axis in moving)
+
+
+def runs(places: Sequence[Place], axes: Iterable[int]) -> Runs:
+    """Axes of more than one index, grouped where every place walks them as one."""
+    found: list[tuple[int, ...]] = []
+    for axis in (axis for axis in axes if places[0].shape[axis] > 1):
+        if found and all(place.merges(found[-1][-1], axis) for place in places):
+            found[-1] += (axis,)
+        else:
+            found.append((axis,))
+    return tuple(found)

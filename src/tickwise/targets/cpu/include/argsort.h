@@ -1,27 +1,3 @@
-/* What the kernels of a routine need beyond those of a stream. */
-
-/* The nearest float16, ties to even. Adding 2^13 times the leading bit drops 13 bits. */
-TW_INLINE tw_vec tw_to_half(tw_vec x) {
-  tw_vec size = tw_abs(x);
-  tw_mask leading = (tw_mask)tw_clamp(size, 0x1p-14f, 0x1p15f) & 0x7f800000;
-  tw_vec rounder = (tw_vec)leading * 0x1p13f, rounded = size + rounder - rounder;
-  rounded = tw_select(size >= 65520.0f, tw_splat(INFINITY), rounded);
-  return (tw_vec)((tw_mask)rounded | ((tw_mask)x & INT32_MIN));
-}
-
-/* SplitMix64. */
-TW_INLINE uint64_t tw_mix(uint64_t z) {
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9u;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebu;
-  return z ^ z >> 31;
-}
-
-TW_INLINE uint32_t tw_random_bits(uint64_t key, uint64_t position) {
-  return tw_mix(key + (position + 1) * 0x9e3779b97f4a7c15u) >> 32;
-}
-
-TW_INLINE float tw_unit_interval(uint32_t bits) { return (float)(int32_t)(bits >> 8) * 0x1p-24f; }
-
 /* A total order on positions: by key, NaN above all, and equal keys by position. */
 #define TW_BELOW(a, b) ((a) < (b) || ((b) != (b) && (a) == (a)))
 #define TW_BEFORE(key, descending, i, j) \

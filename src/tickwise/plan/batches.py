@@ -1,0 +1,57 @@
+"""Chooses how many ticks and streams a step computes at once, for each use of a machine."""
+
+import math
+
+from tickwise.ir import Graph, Node, Role
+from tickwise.ops.primitives.history import Remember
+from tickwise.ops.primitives.loops import Scan
+from tickwise.ops.primitives.products import Dense
+from tickwise.plan.target import Batch
+from tickwise.stream.machine import Machine
+
+_ENOUGH_ROWS = 48  # to reuse each weight load; a multiple of every tile height
+_MOST_TICKS = 384
+_TENSOR_BYTES = 96 << 10  # keeps the few tensors that are live at once in a core's own cache
+
+
+def _computes(node: Node) -> bool:
+    return node.op.role is not Role.VIEW and not isinstance(node.op, Remember)
+
+
+def _most_items(graph: Graph) -> int:
+    computed = [y for node in graph.nodes if _computes(node) for y in node.outputs]
+    widest = max(x.nbytes for x in (*graph.inputs, *computed))
+    weights = sum(node.inputs[1].nbytes for node in graph.walk() if isinstance(node.op, Dense))
+    return max(1, max(_TENSOR_BYTES, weights // 4) // widest)
+
+
+def multiply_adds(graph: Graph) -> int:
+    """A rough cost of one tick."""
+    total = 0
+    for node in filter(_computes, graph.nodes):
+        op, y = node.op, node.outputs[0]
+        if isinstance(op, Scan):
+            total += multiply_adds(op.body) * y.rows * math.prod(y.frame[: op.axis])
+        else:
+            depth = math.prod(node.inputs[1].frame[1:]) if isinstance(op, Dense) else 4
+            total += y.rows * y.frame_size * depth
+    return total
+
+
+def for_stream(machine: Machine, chunk_units: int | None) -> Batch:
+    wanted = _ENOUGH_ROWS if chunk_units is None else -(-chunk_units // machine.timing.tick)
+    most = min(_MOST_TICKS, _most_items(machine.step))
+    ticks = -(-wanted // -(-wanted // most))  # equal runs, so that none is a small remainder
+    return Batch(ticks, 1, ticks)
+
+
+def for_long_input(machine: Machine) -> Batch:
+    return for_stream(machine, _MOST_TICKS * machine.timing.tick)
+
+
+def for_pool(machine: Machine, stream: Batch) -> Batch:
+    """Streams are computed together unless one alone already fills the tiles."""
+    items = min(_ENOUGH_ROWS, _most_items(machine.step))
+    if items <= stream.ticks and stream.ticks > _ENOUGH_ROWS and not machine.is_recurrent:
+        return stream
+    return Batch(stream.ticks, items, max(items, stream.ticks))

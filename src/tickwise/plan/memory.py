@@ -1,0 +1,90 @@
+"""Gives every buffer a byte offset: in the scratch, in the weights, or in a stream's state."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tickwise.plan.arena import ALIGNMENT, Lifetime, aligned, arrange
+from tickwise.plan.names import Label, labels
+from tickwise.plan.places import Buffer, Space
+from tickwise.plan.schedule import Function, Loop, Schedule, Statement, buffers_of
+
+SLACK = 64  # a vector load may run this far past the last element
+_CLOCK_BYTES = 24  # at the start of a stream's state
+
+
+@dataclass(frozen=True)
+class Memory:
+    offsets: Mapping[Buffer, int]
+    labels: Mapping[Buffer, Label]
+    lifetimes: Mapping[Buffer, Lifetime]  # of the step's scratch
+    scratch_bytes: int
+    weight_bytes: int
+    state_bytes: int
+
+    def view(self, block: np.ndarray, buffer: Buffer) -> np.ndarray:
+        """A buffer's elements, within the bytes of its block."""
+        return block[self.offsets[buffer] :][: buffer.nbytes].view(buffer.dtype)
+
+    def pack_weights(self, block: np.ndarray) -> None:
+        """Follows each recipe. The bytes must be zero."""
+        for buffer in self.offsets:
+            if buffer.recipe is not None:
+                buffer.recipe.pack(self.view(block, buffer))
+
+
+def _uses(statements: Sequence[Statement], elsewhere: set[Buffer]) -> list[list[Buffer]]:
+    """The buffers that each call needs. A loop needs throughout those that it does not own."""
+    each = [buffers_of(statement) for statement in statements]
+    users = Counter(buffer for buffers in each for buffer in set(buffers))
+    uses = []
+    for statement, buffers in zip(statements, each, strict=True):
+        if isinstance(statement, Loop):
+            held = [buffer for buffer in buffers if users[buffer] > 1 or buffer in elsewhere]
+            inner = _uses(statement.body, set(held)) or [[]]
+            uses += [used + held * (at in (0, len(inner) - 1)) for at, used in enumerate(inner)]
+        else:
+            uses.append(buffers)
+    return uses
+
+
+def _lifetimes(function: Function) -> dict[Buffer, Lifetime]:
+    """Of the scratch buffers. Moment 0 is before the first statement."""
+    ends = {*function.inputs, *function.outputs}
+    uses = [function.inputs, *_uses(function.statements, ends), function.outputs]
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for moment, buffers in enumerate(uses):
+        for buffer in (buffer for buffer in buffers if buffer.space is Space.SCRATCH):
+            first.setdefault(buffer, moment)
+            last[buffer] = moment
+    return {buffer: Lifetime(buffer.nbytes, first[buffer], last[buffer]) for buffer in first}
+
+
+def _in_a_row(buffers: Iterable[Buffer], offsets: dict[Buffer, int], start: int = 0) -> int:
+    for buffer in buffers:
+        if buffer not in offsets:
+            start = aligned(start) if buffer.nbytes >= ALIGNMENT else -(-start // 8) * 8
+            offsets[buffer] = start
+            start += buffer.nbytes
+    return start
+
+
+def allocate(schedule: Schedule) -> Schedule:
+    step, setup, state = schedule.step, schedule.setup, schedule.state
+    offsets: dict[Buffer, int] = {}
+    # In the order of use, so that the hardware prefetcher runs ahead from layer to layer.
+    used = [buffer for each in (*step.statements, *setup.statements) for buffer in buffers_of(each)]
+    weights = [buffer for buffer in used if buffer.space is Space.WEIGHTS]
+    weight_bytes = _in_a_row(sorted(weights, key=lambda each: each.nbytes < ALIGNMENT), offsets)
+    kept = sorted([*state.queues, *state.variables.values()], key=lambda buffer: buffer.nbytes)
+    state_bytes = _in_a_row(kept, offsets, _CLOCK_BYTES)
+    lifetimes, scratch_bytes = _lifetimes(step), 0
+    for own in (lifetimes, _lifetimes(setup)):
+        placed, size = arrange(own)
+        offsets.update({buffer: placed[buffer] for buffer in own})
+        scratch_bytes = max(scratch_bytes, size)
+    sizes = scratch_bytes + SLACK, weight_bytes + SLACK, state_bytes
+    return replace(schedule, memory=Memory(offsets, labels(schedule), lifetimes, *sizes))

@@ -1,0 +1,74 @@
+"""Recipes that say how weights lie in memory. They are followed only when a program is loaded."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from tickwise.ir import Tensor
+
+
+class Recipe(Protocol):
+    def pack(self, into: np.ndarray) -> None:
+        """`into` is flat, zeroed, and of the buffer's size and dtype."""
+
+
+@dataclass(frozen=True)
+class AsIs:
+    """In row-major order."""
+
+    weight: Tensor = field(repr=False)
+
+    def pack(self, into: np.ndarray) -> None:
+        assert self.weight.value is not None
+        into.reshape(self.weight.value.shape)[...] = self.weight.value
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A matrix in the order in which a register tile reads it.
+
+    The outputs of each group are cut into panels. A panel holds its bias, then its weights for
+    each run of `fold` inputs in turn, every one of these padded to whole vectors.
+    """
+
+    weight: Tensor = field(repr=False)
+    bias: Tensor = field(repr=False)
+    groups: int
+    width: int  # outputs in a full panel
+    fold: int
+    lanes: int
+
+    @property
+    def _outputs(self) -> int:
+        return self.weight.frame[0] // self.groups
+
+    @property
+    def _runs(self) -> int:
+        return self.weight.frame_size // self.weight.frame[0] // self.fold
+
+    def _vectors(self, width: int) -> int:
+        return -(-width * self.fold // self.lanes)
+
+    def panel_size(self, width: int) -> int:
+        """In floats, for a panel of this many outputs."""
+        return self._vectors(width) * (1 + self._runs) * self.lanes
+
+    @property
+    def group_size(self) -> int:
+        full, rest = divmod(self._outputs, self.width)
+        return full * self.panel_size(self.width) + self.panel_size(rest)
+
+    def pack(self, into: np.ndarray) -> None:
+        assert self.weight.value is not None and self.bias.value is not None
+        groups, fold = self.groups, self.fold
+        weight = self.weight.value.reshape(groups, self._outputs, self._runs, fold)
+        bias = self.bias.value.reshape(groups, -1)
+        for start in range(0, self._outputs, self.width):
+            width = min(self.width, self._outputs - start)
+            padded = self._vectors(width) * self.lanes // fold
+            block = np.zeros((groups, 1 + self._runs, padded, fold), into.dtype)
+            block[:, 0, :width, 0] = bias[:, start : start + width]
+            block[:, 1:, :width] = weight[:, start : start + width].swapaxes(1, 2)
+            at = start // self.width * self.panel_size(self.width)
+            into.reshape(groups, -1)[:, at : at + block[0].size] = block.reshape(groups, -1)

@@ -1,0 +1,61 @@
+"""Writes the tail of a call: pointwise ops on values in registers, then the stores."""
+
+from collections.abc import Callable
+
+from tickwise.ir import BOOL, Node, Tensor
+from tickwise.ops.primitives.pointwise import Pointwise
+from tickwise.plan.names import Names
+from tickwise.plan.places import Place
+from tickwise.plan.schedule import Tail
+from tickwise.targets.cpu.syntax import Number, c_type
+from tickwise.targets.cpu.writer import Index, Writer
+
+Head = tuple[Tensor, str] | None  # the value that the kernel itself computes, and its C
+
+
+def on_lanes(
+    c: Writer, tail: Tail, index: Index, axis: int, lanes: Number, head: Head = None
+) -> None:
+    values = _evaluate(c, tail, head, True, lambda place: c.load(place, index, axis, lanes))
+    for y, place in tail.stores:
+        c.store(place, index, axis, lanes, values[y])
+
+
+def on_scalars(c: Writer, tail: Tail, index: Index, head: Head = None) -> None:
+    values = _evaluate(c, tail, head, False, lambda place: c.element(place, index))
+    for y, place in tail.stores:
+        c.line(f"{c.element(place, index)} = {values[y]};")
+
+
+def _evaluate(
+    c: Writer, tail: Tail, head: Head, on_lanes: bool, load: Callable[[Place], str]
+) -> dict[Tensor, str]:
+    values: dict[Tensor, str] = {}
+    loaded: dict[Place, str] = {}
+    names = Names()
+
+    def declare(tensor: Tensor, name: str, value: str) -> str:
+        lanes_type, name = "tw_mask" if tensor.dtype == BOOL else "tw_vec", names.fresh(name)
+        c.line(f"const {lanes_type if on_lanes else c_type(tensor.dtype)} {name} = {value};")
+        return name
+
+    def operand(node: Node, x: Tensor) -> str:
+        if x in values:
+            return values[x]
+        place = tail.loads[node, x]
+        if on_lanes and place.literal is not None:
+            return load(place)
+        if place not in loaded:
+            loaded[place] = declare(x, "xyz"[len(loaded) % 3], load(place))
+        return loaded[place]
+
+    if head is not None:
+        values[head[0]] = declare(head[0], "result", head[1])
+    for node in tail.nodes:
+        operands = [operand(node, x) for x in node.inputs]
+        if isinstance(node.op, Pointwise):
+            form = node.op.c_form(node, on_lanes).format(*operands)
+            values[node.output] = declare(node.output, f"after_{node.op.name}", form)
+        else:  # a reshape
+            values[node.output] = operands[0]
+    return values
