@@ -4,6 +4,7 @@ The public interface is the names below, `tickwise.continual`, `tickwise.popxl` 
 `tickwise.dtensor`. Other submodules are private.
 """
 
+from tickwise import moved  # noqa: F401
 from tickwise.api import compile
 from tickwise.checking import check
 from tickwise.errors import BadInput, CaptureError, Error, NotStreamable, Unsupported

@@ -21,7 +21,7 @@ from tickwise.continual import (
     utils,
 )
 from tickwise.continual.__about__ import __version__
-from tickwise.continual._compile import compile
+from tickwise.continual._capture._compile import compile
 from tickwise.continual.closure import Add, Constant, Identity, Lambda, Multiply, One, Zero
 from tickwise.continual.container import (
     Broadcast,

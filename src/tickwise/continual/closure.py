@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
-from tickwise.continual._errors import require
-from tickwise.continual._flow import as_clip, as_frame, has_gap, map_streams
-from tickwise.continual._layers import has_frames
-from tickwise.continual._source import function_repr
+from tickwise.continual._base import _calls
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import has_frames
+from tickwise.continual._base._source import function_repr
+from tickwise.continual._routing._flow import as_clip, as_frame, has_gap, map_streams
 from tickwise.continual.module import CoModule
 from tickwise.continual.utils import flatten
 

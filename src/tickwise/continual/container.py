@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual import _calls, _timing, convert
-from tickwise.continual._containers import Container, Router, named
-from tickwise.continual._errors import BadArgument, require
-from tickwise.continual._flow import Eager, Flow, as_clip, as_frame, as_streams
-from tickwise.continual._source import function_repr
+from tickwise.continual import convert
+from tickwise.continual._base import _calls, _timing
+from tickwise.continual._base._errors import BadArgument, require
+from tickwise.continual._base._source import function_repr
+from tickwise.continual._routing._containers import Container, Router, named
+from tickwise.continual._routing._flow import Eager, Flow, as_clip, as_frame, as_streams
 from tickwise.continual.delay import Delay
 from tickwise.continual.module import PaddingMode
 from tickwise.continual.skip import Skip

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules.conv import _ConvNd
 
-from tickwise.continual._layers import Position, Windowed, copy_of, fill_of, per_axis
+from tickwise.continual._base._layers import Position, Windowed, copy_of, fill_of, per_axis
 from tickwise.continual.module import PaddingMode
 from tickwise.errors import BadInput, Unsupported
 from tickwise.ir import Window

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from tickwise.continual import conv, linear, pooling, rnn
-from tickwise.continual._driven import Captured
-from tickwise.continual._errors import BadArgument, CannotStep, require
-from tickwise.continual._stepping import FRAMEWISE, forward_stepping
+from tickwise.continual._base._errors import BadArgument, CannotStep, require
+from tickwise.continual._base._stepping import FRAMEWISE, forward_stepping
+from tickwise.continual._capture._driven import Captured
 from tickwise.continual.closure import Lambda
 from tickwise.continual.module import CoModule
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tickwise.continual._errors import require
-from tickwise.continual._layers import Position, Windowed
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import Position, Windowed
 from tickwise.continual.module import PaddingMode
 from tickwise.ir import Window
 from tickwise.targets.torch.history import Slide

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tickwise.continual._layers import Stateless, copy_of
+from tickwise.continual._base._layers import Stateless, copy_of
 
 
 class Linear(Stateless, nn.Linear):

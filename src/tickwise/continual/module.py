@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
-from tickwise.continual._calls import call_mode
+from tickwise.continual._base import _calls
+from tickwise.continual._base._calls import call_mode
 
 __all__ = ["CoModule", "PaddingMode", "call_mode"]
 

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
-from tickwise.continual._containers import Router
-from tickwise.continual._driven import Driven
-from tickwise.continual._flow import map_streams
-from tickwise.continual._layers import Stateful, Stateless
-from tickwise.continual._tagged import Tagged, TaggedFlow, is_plain
+from tickwise.continual._base import _calls
+from tickwise.continual._base._layers import Stateful, Stateless
+from tickwise.continual._capture._driven import Driven
+from tickwise.continual._routing._containers import Router
+from tickwise.continual._routing._flow import map_streams
+from tickwise.continual._routing._tagged import Tagged, TaggedFlow, is_plain
 from tickwise.continual.module import CoModule
 from tickwise.continual.utils import flatten
 from tickwise.errors import BadInput, Unsupported

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual._layers import Stateful
+from tickwise.continual._base._layers import Stateful
 
 
 class _FixedTable(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual._errors import CannotStep
-from tickwise.continual._layers import Stateful, continued, copy_of
+from tickwise.continual._base._errors import CannotStep
+from tickwise.continual._base._layers import Stateful, continued, copy_of
 
 
 class _Recurrent(Stateful):

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tickwise.continual._errors import require
-from tickwise.continual._layers import Stateless
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import Stateless
 
 
 class Reshape(Stateless, nn.Module):

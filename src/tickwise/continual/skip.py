@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tickwise.continual._errors import require
-from tickwise.continual._layers import Position, Windowed
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import Position, Windowed
 from tickwise.ir import Window
 from tickwise.targets.torch.history import Slide
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.continual import _calls, convert
-from tickwise.continual._errors import require
-from tickwise.continual._layers import Position, Stateless, Windowed
+from tickwise.continual import convert
+from tickwise.continual._base import _calls
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import Position, Stateless, Windowed
 from tickwise.continual.container import BroadcastReduce, Sequential
 from tickwise.continual.multihead_attention import (
     RetroactiveMultiheadAttention,

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.continual._errors import require
-from tickwise.continual._layers import Position, Windowed, copy_of
+from tickwise.continual._base._errors import require
+from tickwise.continual._base._layers import Position, Windowed, copy_of
 from tickwise.ir import Window
 from tickwise.targets.torch.history import Slide
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tickwise.continual._errors import require
+from tickwise.continual._base._errors import require
 from tickwise.continual.multihead_attention.mha_base import MultiheadAttentionBase
 
 

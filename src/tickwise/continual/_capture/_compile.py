@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from tickwise import api
 from tickwise.checking import TOLERANCE, relative_error
-from tickwise.continual import _calls, _timing
-from tickwise.continual._containers import Router
-from tickwise.continual._driven import Captured, Driven, example_clip
-from tickwise.continual._flow import FORWARD, map_streams
-from tickwise.continual._layers import Stateful, Stateless
-from tickwise.continual._tagged import Tagged, TaggedFlow, is_plain
+from tickwise.continual._base import _calls, _timing
+from tickwise.continual._base._layers import Stateful, Stateless
+from tickwise.continual._capture._driven import Captured, Driven, example_clip
+from tickwise.continual._routing._containers import Router
+from tickwise.continual._routing._flow import FORWARD, map_streams
+from tickwise.continual._routing._tagged import Tagged, TaggedFlow, is_plain
 from tickwise.continual.closure import Lambda
 from tickwise.continual.container import Conditional, Sequential
 from tickwise.continual.convert import continual

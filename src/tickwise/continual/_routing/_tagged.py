@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tickwise.continual import _calls
-from tickwise.continual._containers import Container, Router
-from tickwise.continual._flow import map_streams
+from tickwise.continual._base import _calls
+from tickwise.continual._routing._containers import Container, Router
+from tickwise.continual._routing._flow import map_streams
 from tickwise.continual.utils import flatten
 
 _METHODS = ("forward", "forward_step", "forward_steps")
@@ -25,7 +25,7 @@ def is_plain(module: Any, *bases: type) -> bool:
     """Whether a module is of one of these classes, with no call overridden by the user."""
     methods = (getattr(type(module), name, None) for name in _METHODS)
     return isinstance(module, bases) and all(
-        m.__module__.startswith((__package__, "torch.")) for m in methods
+        m.__module__.startswith(("tickwise.continual", "torch.")) for m in methods
     )
 
 

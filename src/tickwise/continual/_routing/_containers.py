@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from tickwise.continual import _calls, utils
-from tickwise.continual._ending import in_two_parts, with_end
-from tickwise.continual._flow import FORWARD, STEP, Eager, Flow
-from tickwise.continual._layers import has_frames
+from tickwise.continual import utils
+from tickwise.continual._base import _calls
+from tickwise.continual._base._layers import has_frames
+from tickwise.continual._routing._ending import in_two_parts, with_end
+from tickwise.continual._routing._flow import FORWARD, STEP, Eager, Flow
 from tickwise.continual.convert import continual
 from tickwise.continual.module import CoModule
 

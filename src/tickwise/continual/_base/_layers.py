@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
+from tickwise.continual._base import _calls
 from tickwise.continual.module import CoModule, PaddingMode
 from tickwise.errors import BadInput
 from tickwise.ir import Fill

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from tickwise.api import compile
-from tickwise.continual import _calls
-from tickwise.continual._layers import has_frames
-from tickwise.continual._timing import due, paced
+from tickwise.continual._base import _calls
+from tickwise.continual._base._layers import has_frames
+from tickwise.continual._base._timing import due, paced
 from tickwise.continual.module import CoModule
 from tickwise.errors import BadInput, CaptureError
 from tickwise.importers.torch.capture import rehearsal

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
+from tickwise.continual._base import _calls
 from tickwise.errors import BadInput
 
 
@@ -24,7 +24,7 @@ class Flow(Protocol):
 
 def flushes(steps: Callable[..., Any]) -> bool:
     """Only our own methods are known to take None for a clip without frames."""
-    return getattr(steps, "__module__", "").startswith(__package__)
+    return getattr(steps, "__module__", "").startswith("tickwise.continual")
 
 
 @dataclass(frozen=True)

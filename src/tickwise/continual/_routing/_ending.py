@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tickwise.continual import _calls
-from tickwise.continual._flow import Eager, flushes, map_streams
-from tickwise.continual._timing import paced
+from tickwise.continual._base import _calls
+from tickwise.continual._base._timing import paced
+from tickwise.continual._routing._flow import Eager, flushes, map_streams
 from tickwise.continual.utils import flatten, num_from
 
 # For each clip in flight, by its id: the clip, and how many of its last frames come from padding.

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tickwise.continual import _calls
-from tickwise.continual._errors import CannotStep
-from tickwise.continual._layers import has_frames
+from tickwise.continual._base import _calls
+from tickwise.continual._base._errors import CannotStep
+from tickwise.continual._base._layers import has_frames
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)

@@ -1,0 +1,1 @@
+"""What single layers are made of: their bases, their timing, and how they are called."""

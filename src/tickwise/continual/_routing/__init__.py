@@ -1,0 +1,1 @@
+"""How values pass through containers."""
