@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tickwise import torch_private
 from tickwise.continual import convert
 from tickwise.continual._base import _calls, _timing
 from tickwise.continual._base._errors import BadArgument, require
@@ -144,7 +145,7 @@ class Sequential(Container, nn.Sequential):
 
     @classmethod
     def build_from(cls, module: nn.Sequential) -> Sequential:
-        built = cls(OrderedDict(module._modules))
+        built = cls(OrderedDict(torch_private.children(module)))
         built.training = module.training
         return built
 
@@ -211,7 +212,7 @@ class Sequential(Container, nn.Sequential):
     def _route(self, x: Any, flow: Flow) -> Any:
         if isinstance(flow, Eager) and flow.method != "forward" and super()._bursts:
             return self._route_bursts(x, flow)
-        for child in self._modules.values():
+        for child in torch_private.children(self).values():
             x = flow.run(child, x)
         return x
 
@@ -219,7 +220,7 @@ class Sequential(Container, nn.Sequential):
         """Inside, a step can be several frames. If the rate comes down again, they even out."""
         is_step, even = flow.method == "forward_step", not self._bursts
         y = clip = as_clip(x) if is_step else x
-        for child in self._modules.values():
+        for child in torch_private.children(self).values():
             y = Eager("forward_steps", flow.pad_end, flow.update_state).run(child, y)
         if even:
             require(
@@ -424,7 +425,8 @@ class Conditional(_Branches, nn.Module):
         )
         if isinstance(flow, Eager) and flow.method != "forward" and flow.update_state:
             vars(self)["_chosen"] = name
-        return flow.run(self._modules[name], x) if name in self._modules else x
+        branch = torch_private.children(self).get(name)
+        return x if branch is None else flow.run(branch, x)
 
     def extra_repr(self) -> str:
         return f"predicate={function_repr(self.predicate)}"

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.conv import _ConvNd
 
 from tickwise.continual._base._layers import Position, Windowed, copy_of, fill_of, per_axis
 from tickwise.continual.module import PaddingMode
 from tickwise.errors import BadInput, Unsupported
 from tickwise.ir import Window
 from tickwise.targets.torch.history import Slide
+from tickwise.torch_private import ConvBase, padding_sides
 
 _SETTINGS = "in_channels out_channels kernel_size stride padding dilation groups padding_mode"
 
@@ -25,7 +25,7 @@ def _settings(module: Any, *more: str) -> dict[str, Any]:
     return {**settings, "bias": module.bias is not None}
 
 
-class _Conv(Windowed, _ConvNd):
+class _Conv(Windowed, ConvBase):
     """Takes the arguments of torch's, and `temporal_fill`: what stepping assumes around the
     stream, by default the padding mode."""
 
@@ -55,8 +55,8 @@ class _Conv(Windowed, _ConvNd):
         size, step, gap = (per_axis(value, self._rank) for value in (kernel_size, stride, dilation))
         sides = padding if isinstance(padding, str) else per_axis(padding, self._rank)
         options = (False, (0,) * self._rank, groups, bias, mode, device, dtype)
-        _ConvNd.__init__(self, in_channels, out_channels, size, step, sides, gap, *options)
-        self._sides = list(self._reversed_padding_repeated_twice)  # as `F.pad` takes them
+        ConvBase.__init__(self, in_channels, out_channels, size, step, sides, gap, *options)
+        self._sides = padding_sides(self)
         self.padding = tuple(self._sides[-2::-2])
         self.temporal_fill = PaddingMode(temporal_fill or mode).value
         self.receptive_field = self._slide.window.span
@@ -110,7 +110,7 @@ class Conv3d(_Conv):
     _rank = 3
 
 
-class _ConvTranspose(Windowed, _ConvNd):
+class _ConvTranspose(Windowed, ConvBase):
     """Takes the arguments of torch's. With a stride in time, a step returns a clip."""
 
     _rank: int
@@ -135,7 +135,7 @@ class _ConvTranspose(Windowed, _ConvNd):
         given = (kernel_size, stride, padding, dilation, output_padding)
         size, step, crop, gap, extra = (per_axis(value, self._rank) for value in given)
         options = (True, extra, groups, bias, padding_mode, device, dtype)
-        _ConvNd.__init__(self, in_channels, out_channels, size, step, crop, gap, *options)
+        ConvBase.__init__(self, in_channels, out_channels, size, step, crop, gap, *options)
         span = (size[0] - 1) * gap[0] + 1
         # Output frames that follow from an input frame: in all, and before the next one is known.
         self._surplus = span + extra[0] - step[0] - 2 * crop[0]

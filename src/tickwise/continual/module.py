@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from tickwise import torch_private
 from tickwise.continual._base import _calls
 from tickwise.continual._base._calls import call_mode
 
@@ -168,7 +169,7 @@ class CoModule(_Beside):
 
 def layers_within(module: nn.Module) -> Iterator[Any]:
     """The outermost descendants that have the state methods."""
-    for child in module._modules.values():
+    for child in torch_private.children(module).values():
         if child is not None:
             yield from [child] if hasattr(child, "get_state") else layers_within(child)
 

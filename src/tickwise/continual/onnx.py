@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tickwise import torch_private
 from tickwise.continual._base import _calls
 from tickwise.continual._base._layers import Stateful, Stateless
 from tickwise.continual._capture._driven import Driven
@@ -30,7 +31,7 @@ def _state_holders(module: Any) -> Iterator[tuple[Any, int]]:
             "a captured or compiled module cannot be exported; build it from continual layers"
         )
     if is_plain(module, Router):
-        for child in module._modules.values():
+        for child in torch_private.children(module).values():
             yield from _state_holders(child)
     elif isinstance(module, Stateful):
         yield from [(module, module._state_tensors)] * bool(module._state_tensors)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tickwise import torch_private
 from tickwise.dtensor import _rules
 from tickwise.dtensor._grid import Grid
 from tickwise.dtensor._layout import Layout
@@ -39,7 +40,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A call as the user wrote it, before torch takes it apart into ATen ops."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_private.plain_torch_functions():
         if is_traced():  # a trace has no devices, so a dtensor is a constant to it
             args, kwargs = _mapped(_constant, (args, kwargs))
             return func(*args, **kwargs)
@@ -90,7 +91,7 @@ class _Op:
 
     def __init__(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.op, self.given = op, (args, kwargs)
-        schema = op._schema.arguments
+        schema = torch_private.schema(op).arguments
         self.arguments = {a.name: a.default_value for a in schema if a.has_default_value()}
         self.arguments.update(zip((a.name for a in schema), args, strict=False), **kwargs)
         self.tensors = _tensors(self.given)

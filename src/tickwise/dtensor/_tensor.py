@@ -13,6 +13,7 @@ from torch import Tensor
 from tickwise.dtensor._grid import Grid, grid_of
 from tickwise.dtensor._layout import Layout
 from tickwise.errors import BadInput
+from tickwise.torch_private import tensor_without_memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +131,7 @@ class DTensor(Tensor):
 
     def __new__(cls, share: Share) -> Self:
         geometry = share.geometry
-        tensor = Tensor._make_wrapper_subclass(
+        tensor = tensor_without_memory(
             cls,
             geometry.shape,
             geometry.strides,

@@ -11,9 +11,10 @@ from tickwise.dtensor._layout import Layout
 from tickwise.dtensor._relayout import call_with_layout, relaid, relayout
 from tickwise.dtensor._tensor import DTensor
 from tickwise.errors import BadInput
+from tickwise.torch_private import CountsAsParameter
 
 
-class DVariable(DTensor):
+class DVariable(DTensor, CountsAsParameter):
     """A parameter with a fixed layout. If it is floating-point, it requires gradients.
 
     >>> from tickwise.dtensor import create_mesh
@@ -21,8 +22,6 @@ class DVariable(DTensor):
     >>> v.assign_add([10.0, 10.0]).tolist()
     [11.0, 12.0]
     """
-
-    _is_param = True  # makes it an `nn.Parameter` to modules
 
     def __new__(
         cls, initial_value: Any, dtype: torch.dtype | None = None, layout: Layout | None = None

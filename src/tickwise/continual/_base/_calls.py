@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tickwise.torch_private import has_hooks
+
 MODES = ("forward", "forward_steps", "forward_step")  # in the order of their numbers
 
 _process_modes: list[str] = []
@@ -54,26 +56,14 @@ def call_mode(name: Any) -> Iterator[None]:
         _process_modes.pop()
 
 
-def _is_watched(module: nn.Module) -> bool:
-    everywhere = nn.modules.module
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or torch.compiler.is_exporting()  # which learns the layers' names from their calls
-    )
-
-
 def is_redirected(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "redirects", False)
 
 
 def call(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`method(*args)`, as if it were the module's `forward`, so that its hooks see the call."""
-    if not _is_watched(module):
+    # Export learns the layers' names from their calls.
+    if not (has_hooks(module) or torch.compiler.is_exporting()):
         return method(*args, **kwargs)
     own = vars(module)
     hidden = {"forward": own["forward"]} if "forward" in own else {}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from tickwise.continual._base import _calls
 from tickwise.continual._base._errors import CannotStep
 from tickwise.continual._base._layers import has_frames
+from tickwise.torch_private import call_with_hooks, intercept_calls
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -71,7 +72,7 @@ def _step_with_state(module: Any, input: Tensor, prev_state: Any = None) -> tupl
 def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     mode = _calls.current_mode(module)
     if mode == "forward" or _calls.is_redirected(module):
-        return nn.Module._call_impl(module, *args, **kwargs)
+        return call_with_hooks(module, *args, **kwargs)
     return _calls.call(module, getattr(module, mode), *args, **kwargs)
 
 
@@ -85,12 +86,12 @@ def forward_stepping(module: nn.Module, dim: int = 2) -> Any:
     vars(module).update(
         forward_step=functools.partial(_step, module, dim),
         forward_steps=functools.partial(_steps, module, dim),
-        _call_impl=functools.partial(_call, module),
         **dict.fromkeys(("get_state", "set_state", "clean_state", "warm_up"), _nothing),
         _forward_step=functools.partial(_step_with_state, module),
         _bursts=False,
         _is_stateless=True,
     )
+    intercept_calls(module, _call)
     for name, value in (("delay", 0), ("receptive_field", 1), ("stride", (1,)), ("padding", (0,))):
         if not hasattr(module, name):
             setattr(module, name, value)

@@ -26,6 +26,7 @@ from tickwise.errors import BadInput, NotStreamable, Unsupported
 from tickwise.importers.torch.capture import rehearsal
 from tickwise.importers.torch.example import Example
 from tickwise.runtime.program import Program
+from tickwise.torch_private import CONTENTS
 
 _CHECKED_OUTPUTS = 6
 
@@ -76,7 +77,7 @@ class _Offline(nn.Module):
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        shared = {name: vars(net)[name] for name in ("_modules", "_parameters", "_buffers")}
+        shared = {name: vars(net)[name] for name in CONTENTS}
         vars(self).update(shared, net=net)
 
     def run(self, clip: Tensor) -> Tagged:

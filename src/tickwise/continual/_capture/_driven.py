@@ -20,6 +20,7 @@ from tickwise.errors import BadInput, CaptureError
 from tickwise.importers.torch.capture import rehearsal
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
+from tickwise.torch_private import CONTENTS, UNSAVED_BUFFERS, OwnTitle
 
 _EXAMPLE_FRAMES = (64, 1024, 16384)
 _GUESSED_SIZE = 32
@@ -107,7 +108,7 @@ def example_clip(module: nn.Module, frame: Tensor, least_frames: int = 0) -> Ten
     return clip
 
 
-class Captured(Driven):
+class Captured(OwnTitle, Driven):
     """Any module that the core can stream, on the torch back end.
 
     It shares the module's parameters under the same names, and is captured again when they change.
@@ -118,7 +119,7 @@ class Captured(Driven):
     def __init__(self, module: nn.Module, frame: Tensor | None) -> None:
         super().__init__()
         own = vars(module)
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
+        shared = (*CONTENTS, UNSAVED_BUFFERS, "training")
         vars(self).update({name: own[name] for name in shared}, module=module, _made_for=None)
         if frame is None:
             frame = next(self._guessed_frames(), None)
@@ -241,7 +242,7 @@ class Captured(Driven):
                 and any(w.requires_grad for w in self.parameters())
             ):
                 warnings.warn(
-                    f"no gradient flows through the steps of {self._get_name()}; use `forward`",
+                    f"no gradient flows through the steps of {self._title()}; use `forward`",
                     stacklevel=2,
                 )
         elif (state := self.get_state()) is None:
@@ -264,5 +265,5 @@ class Captured(Driven):
                 raise
             return getattr(vars(self)["module"], name)
 
-    def _get_name(self) -> str:
+    def _title(self) -> str:
         return f"continual({type(vars(self)['module']).__name__})"

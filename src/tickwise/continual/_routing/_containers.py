@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from tickwise import torch_private
 from tickwise.continual import utils
 from tickwise.continual._base import _calls
 from tickwise.continual._base._layers import has_frames
@@ -46,9 +47,8 @@ class Container(Router):
     def _adopt(self, children: Mapping[str, Any]) -> None:
         """Add children. A layer that is already here gets a twin, for a state of its own."""
         for name, child in children.items():
-            others = (
-                [] if self._runs_one_child else [m for n, m in self._modules.items() if n != name]
-            )
+            present = {} if self._runs_one_child else torch_private.children(self)
+            others = [module for key, module in present.items() if key != name]
             seen = {
                 id(module) for other in others if other is not None for module in other.modules()
             }
@@ -56,11 +56,12 @@ class Container(Router):
 
     @property
     def _children(self) -> list[Any]:
-        return list(self._modules.values())
+        return list(torch_private.children(self).values())
 
     @property
     def _bursts(self) -> bool:
-        return any(getattr(child, "_bursts", False) for child in self._modules.values())
+        children = torch_private.children(self).values()
+        return any(getattr(child, "_bursts", False) for child in children)
 
     def forward(self, input: Any) -> Any:
         with _calls.in_mode("forward"):
@@ -126,14 +127,14 @@ def _with_twins(module: Any, seen: set[int]) -> Any:
         if is_repeat:
             twin.clean_state()
         return twin
-    children = {}
-    for name, child in module._modules.items():
+    children, originals = {}, torch_private.children(module)
+    for name, child in originals.items():
         own = set(before) if getattr(module, "_runs_one_child", False) else seen
         children[name] = child if child is None else _with_twins(child, own)
         seen |= own
-    unchanged = all(child is module._modules[name] for name, child in children.items())
+    unchanged = all(child is originals[name] for name, child in children.items())
     if unchanged and not (is_repeat and isinstance(module, Container)):
         return module
     twin = copy.copy(module)
-    vars(twin)["_modules"] = OrderedDict(children)
+    torch_private.set_children(twin, OrderedDict(children))
     return twin

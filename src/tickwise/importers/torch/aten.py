@@ -14,6 +14,7 @@ from tickwise.ops.composites.elementwise.complex import complex_port, is_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.table import ATEN
+from tickwise.torch_private import schema
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in MODEL_DTYPES.items()}
 # Along time, these need the whole sequence. The value is the axis used when none is given.
@@ -46,7 +47,7 @@ def named_arguments(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     """Every argument in schema order, with defaults filled in."""
     return {
         spec.name: args[index] if index < len(args) else kwargs.get(spec.name, spec.default_value)
-        for index, spec in enumerate(target._schema.arguments)
+        for index, spec in enumerate(schema(target).arguments)
     }
 
 

@@ -28,6 +28,7 @@ from tickwise.importers.torch.substitutes import Substitutes, masks_taken_as_giv
 from tickwise.importers.torch.symbols import on_arrays
 from tickwise.importers.torch.watching import LoopOverTime, Watch
 from tickwise.ir import TIME, Size
+from tickwise.torch_private import expression, guards_of_tensor, place_of_guard, schema
 
 _LONGER_EXAMPLES = (4, 32)
 _SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
@@ -77,11 +78,11 @@ class Capture:
         found: dict[Any, Size] = {}
         for node, x in zip(self.user_inputs, self.example.tensors, strict=True):
             for size, actual in zip(node.meta["val"].shape, x.shape, strict=True):
-                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-                    found[size.node.expr] = actual
+                if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
+                    found[expression(size)] = actual
         for size, rate in zip(self.time_sizes, self.example.rates, strict=True):
-            for symbol in size.node.expr.free_symbols if isinstance(size, torch.SymInt) else ():
-                offset, term = size.node.expr.as_coeff_Add()
+            for symbol in expression(size).free_symbols if isinstance(size, torch.SymInt) else ():
+                offset, term = expression(size).as_coeff_Add()
                 factor, rest = term.as_coeff_Mul()
                 if rest == symbol:
                     found[symbol] = (TIME * rate - int(offset)) // int(factor)
@@ -89,10 +90,9 @@ class Capture:
 
     @cached_property
     def guards(self) -> list[Guard]:
-        shapes = self.user_inputs[0].meta["val"].fake_mode.shape_env
         guards = [
-            Guard(g.expr, *users_place(self.callers.get(g.expr) or [g.sloc.framework_loc]))
-            for g in (shapes.guards if shapes else ())
+            Guard(g.expr, *users_place(self.callers.get(g.expr) or [place_of_guard(g)]))
+            for g in guards_of_tensor(self.user_inputs[0].meta["val"]) or ()
         ]
         for symbol, bounds in self.program.range_constraints.items():
             guards.append(
@@ -116,7 +116,7 @@ class Capture:
 
     @property
     def frozen(self) -> bool:
-        return any(isinstance(size, int) or size.node.expr.is_number for size in self.time_sizes)
+        return any(isinstance(size, int) or expression(size).is_number for size in self.time_sizes)
 
     def excludes(self, total: int) -> bool:
         """Whether the trace rules out every length from `total` to twice that."""
@@ -166,8 +166,8 @@ def _contents(container: Any) -> list[int]:
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
     """Without in-place ops, whose effect on views the graph does not show."""
-    schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
-    if any(schema is not None and schema.is_mutable for schema in schemas):
+    schemas = (schema(node.target) for node in program.graph.nodes)
+    if any(found is not None and found.is_mutable for found in schemas):
         program = program.run_decompositions({})
     return program
 

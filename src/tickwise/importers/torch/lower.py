@@ -27,6 +27,7 @@ from tickwise.ops.composites.elementwise.complex import Complex, as_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame
 from tickwise.ops.composites.sliding.windows import filled
+from tickwise.torch_private import expression, schema
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -192,7 +193,7 @@ class _Lowering:
             return item
         if any(isinstance(value, Unknown) for value in flat):
             return self.stand_in(example)
-        if not hasattr(node.target, "_schema"):
+        if schema(node.target) is None:
             raise aten.missing(node.target, {})
         arguments = aten.named_arguments(node.target, args, kwargs)
         if aten.fill_kind(name) and isinstance(arguments.get("self"), FirstFrames):
@@ -250,7 +251,7 @@ class _Lowering:
         return Unknown()
 
     def size_of(self, size: Any) -> Size:
-        return size if isinstance(size, int) else as_size(size.node.expr, self.traced.symbols)
+        return size if isinstance(size, int) else as_size(expression(size), self.traced.symbols)
 
     def has_two_time_axes(self, example: Any) -> bool:
         sizes = map(self.size_of, getattr(example, "shape", ()))

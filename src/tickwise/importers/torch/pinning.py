@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tickwise.importers.torch.watching import LoopOverTime, grows
+from tickwise.torch_private import expression
 
 PINNING_CALL = re.compile(r"\b(int|float|len|range)\(")
 
@@ -44,7 +45,7 @@ class _RangeType(type):
             case (int(start), torch.SymInt() as stop, int(step)) if start < stop <= start + step:
                 return range(start, start + 1, step)
         rounds = args[1] - args[0] if len(args) > 1 else args[0]
-        if isinstance(rounds, torch.SymInt) and grows(abs(rounds.node.expr)):
+        if isinstance(rounds, torch.SymInt) and grows(abs(expression(rounds))):
             raise LoopOverTime(traceback.extract_stack(limit=2)[0])
         return range(*args)
 

@@ -18,6 +18,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from tickwise.torch_private import expression, guards_of_number, write_count
+
 
 @dataclass(frozen=True)
 class _Ratio:
@@ -124,19 +126,19 @@ class _KnownScalars(TorchFunctionMode):
     def pinned(self, kind: type, value: Any) -> Any:
         if not isinstance(value, torch.SymInt | torch.SymBool):
             return kind(value)
-        guards = value.node.shape_env.guards
+        guards = guards_of_number(value)
         before, plain = len(guards), kind(value)
         self.callers.update({guard.expr: traceback.extract_stack() for guard in guards[before:]})
         return plain
 
     def note(self, x: Tensor, number: Any) -> None:
-        self.known[id(x)] = x, x._version if not x.is_inference() else 0, number
+        self.known[id(x)] = x, write_count(x), number
 
     def number(self, x: Any) -> Any:
         """A `_Ratio` or a truth value, or None if it is not known."""
         if isinstance(x, Tensor):
             _, version, number = self.known.get(id(x), (x, 0, None))
-            return number if number is None or x.is_inference() or x._version == version else None
+            return number if number is None or write_count(x) == version else None
         if isinstance(x, float):
             # A fraction such as 0.1 is rounded, so that its products are not what they seem.
             exact = Fraction(x) if math.isfinite(x) else None
@@ -215,7 +217,7 @@ class _KnownScalars(TorchFunctionMode):
 
 def _quotient(x: Any) -> _Ratio | None:
     """A symbolic `a / b` of integers, with its numerator found again."""
-    expr = x.node.expr
+    expr = expression(x)
     if type(expr).__name__ != "IntTrueDiv" or not expr.args[1].is_Integer or expr.args[1] <= 0:
         return None
     return _Ratio(math.floor(x * float(expr.args[1]) + 0.5), int(expr.args[1]))

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 from torch.overrides import TorchFunctionMode
 
 from tickwise.ir import Window
 from tickwise.ops.composites.sliding.pooling import pool_padding
+from tickwise.torch_private import is_known
 
 
 @torch.library.custom_op("tickwise::recurrent", mutates_args=())

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tickwise.torch_private import expression, guards_of_tensor, place_of_guard
+
 LOOP = re.compile(r"\bfor\b.*\bin\b|\bunbind\(")
 _FEW_ROUNDS = 8
 _LONG = 1 << 24
@@ -47,15 +49,15 @@ class Watch(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if self.guards is None and args and isinstance(args[0], torch._subclasses.FakeTensor):
-            self.guards = getattr(args[0].fake_mode.shape_env, "guards", None)
+        if self.guards is None and args:
+            self.guards = guards_of_tensor(args[0])
         self.read_guards(in_call=False)
         self.calls += 1
         if self.calls > self.most_calls:
             raise RuntimeError("the trace grows with the length")
         if func in (torch.unbind, torch.Tensor.unbind) and args:  # itself slow on a long input
             size = args[0].shape[args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)]
-            if isinstance(size, torch.SymInt) and grows(size.node.expr):
+            if isinstance(size, torch.SymInt) and grows(expression(size)):
                 for place in self.innermost(traceback.extract_stack()):
                     raise LoopOverTime(place)
         result = func(*args, **(kwargs or {}))
@@ -72,7 +74,7 @@ class Watch(TorchFunctionMode):
             self.seen += 1
             if not (count := _fixed_count(guard.expr)):
                 continue
-            stack = traceback.extract_stack() if in_call else [guard.sloc.framework_loc]
+            stack = traceback.extract_stack() if in_call else [place_of_guard(guard)]
             for place in self.innermost(stack):
                 self.places[guard.expr] = [place]
                 if count > _FEW_ROUNDS and LOOP.search(place.line or ""):

@@ -1,0 +1,106 @@
+"""Every name of torch's that is private or experimental, so that an upgrade breaks one file.
+
+Nothing here may add a guard to a trace, which would then be blamed on this file.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+ConvBase = nn.modules.conv._ConvNd
+call_with_hooks: Callable[..., Any] = nn.Module._call_impl
+plain_torch_functions = torch._C.DisableTorchFunctionSubclass
+tensor_without_memory = Tensor._make_wrapper_subclass
+
+# The keys in a module's `vars` under which its children, parameters and buffers are kept.
+CONTENTS = ("_modules", "_parameters", "_buffers")
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
+
+
+class CountsAsParameter:
+    """Makes a subclass of `Tensor` an `nn.Parameter` to modules."""
+
+    _is_param = True
+
+
+class OwnTitle:
+    """Gives a module's repr another name than its class's."""
+
+    _title: Callable[[], str]
+
+    def _get_name(self) -> str:
+        return self._title()
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, with repeats and None."""
+    return module._modules
+
+
+def set_children(module: nn.Module, named: dict[str, Any]) -> None:
+    """Unlike `add_module`, this leaves alone a shallow copy's original."""
+    vars(module)["_modules"] = named
+
+
+def intercept_calls(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Calling this one module then runs `function(module, ...)` instead of `call_with_hooks`."""
+    vars(module)["_call_impl"] = functools.partial(function, module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+    )
+
+
+def padding_sides(conv: ConvBase) -> list[int]:
+    """As `F.pad` takes them."""
+    return list(conv._reversed_padding_repeated_twice)
+
+
+def write_count(x: Tensor) -> int:
+    """How often it was changed in place. Inference tensors keep no count."""
+    return 0 if x.is_inference() else x._version
+
+
+def schema(op: Any) -> Any:
+    """An operator's signature; None for any other function."""
+    return getattr(op, "_schema", None)
+
+
+def expression(symbolic: Any) -> Any:
+    """A traced number in SymPy."""
+    return symbolic.node.expr
+
+
+def is_known(condition: Any) -> bool:
+    """Whether it holds for every size that the trace allows."""
+    # Loads SymPy, which only tracing needs.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def guards_of_tensor(x: Any) -> list[Any] | None:
+    """The growing list of its trace's guards; None unless it is a tensor with traced sizes."""
+    is_fake = isinstance(x, torch._subclasses.FakeTensor)
+    return x.fake_mode.shape_env.guards if is_fake and x.fake_mode.shape_env else None
+
+
+def guards_of_number(symbolic: Any) -> Any:
+    """The same list, from a traced number."""
+    return symbolic.node.shape_env.guards
+
+
+def place_of_guard(guard: Any) -> Any:
+    """The innermost stack frame outside the tracer."""
+    return guard.sloc.framework_loc
