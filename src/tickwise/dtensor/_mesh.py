@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tickwise.dtensor._arguments import MOST_AXES, MOST_DEVICES, instance, integer, listed
 from tickwise.dtensor._devices import check_exists, parse_device
 from tickwise.errors import BadInput
+
+if TYPE_CHECKING:
+    from tickwise.dtensor._fleet import Fleet
+    from tickwise.runtime.program import Program
 
 UNSHARDED = "unsharded"
 MATCH = "match"
@@ -185,6 +189,12 @@ class Mesh:
             name.strip(),
             *every,
         )
+
+    def _fleet(self, program: Program, dim: str, streams: int, *fixed: Any) -> Fleet:
+        """For `Program.shard`, which may not import this package."""
+        from tickwise.dtensor._fleet import Fleet
+
+        return Fleet(program, self, dim, streams, *fixed)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self._text == other._text

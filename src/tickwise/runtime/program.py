@@ -4,7 +4,7 @@ import importlib.util
 import os
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,11 @@ from tickwise.runtime.stream import Stream
 from tickwise.stream import limits, timing
 from tickwise.targets.cpu import export
 
-if TYPE_CHECKING:
-    from tickwise.dtensor._fleet import Fleet
+_Fleet = TypeVar("_Fleet", covariant=True)
+
+
+class _Mesh(Protocol[_Fleet]):
+    def _fleet(self, program: "Program", dim: str, streams: int, *fixed: Any) -> _Fleet: ...
 
 
 class Program:
@@ -126,14 +129,14 @@ class Program:
     def __deepcopy__(self, _memo: Any) -> Self:
         return self
 
-    def shard(self, mesh: Any, dim: str, streams: int, *fixed: Any) -> "Fleet":
+    def shard(self, mesh: _Mesh[_Fleet], dim: str, streams: int, *fixed: Any) -> _Fleet:
         """`streams` streams split over a dimension of a `tickwise.dtensor` mesh.
 
         Each input that has no time axis is given with the streams on axis 0.
         """
-        from tickwise.dtensor._fleet import Fleet
-
-        return Fleet(self, mesh, dim, streams, *fixed)
+        if not hasattr(type(mesh), "_fleet"):
+            raise TypeError(f"mesh: expected a Mesh, got {type(mesh).__name__}")
+        return mesh._fleet(self, dim, streams, *fixed)
 
     @property
     def lookahead(self) -> int:
