@@ -45,7 +45,7 @@ class Guard:
 
 @dataclass(frozen=True)
 class Capture:
-    program: ExportedProgram
+    exported: ExportedProgram
     original: Callable[..., Any]
     example: Example
     name: str
@@ -54,8 +54,8 @@ class Capture:
 
     @cached_property
     def user_inputs(self) -> list[torch.fx.Node]:
-        specs = self.program.graph_signature.input_specs
-        nodes = self.program.graph.find_nodes(op="placeholder")
+        specs = self.exported.graph_signature.input_specs
+        nodes = self.exported.graph.find_nodes(op="placeholder")
         return [
             n for n, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT
         ]
@@ -63,8 +63,8 @@ class Capture:
     @cached_property
     def weights(self) -> dict[str, Any]:
         """The value of every other placeholder, by its name in the graph."""
-        stored = {**self.program.state_dict, **self.program.constants}
-        specs = self.program.graph_signature.input_specs
+        stored = {**self.exported.state_dict, **self.exported.constants}
+        specs = self.exported.graph_signature.input_specs
         return {s.arg.name: stored[s.target] for s in specs if s.target is not None}
 
     @cached_property
@@ -94,7 +94,7 @@ class Capture:
             Guard(g.expr, *users_place(self.callers.get(g.expr) or [place_of_guard(g)]))
             for g in guards_of_tensor(self.user_inputs[0].meta["val"]) or ()
         ]
-        for symbol, bounds in self.program.range_constraints.items():
+        for symbol, bounds in self.exported.range_constraints.items():
             guards.append(
                 Guard(
                     symbol >= max(int(bounds.lower), 2) if bounds.lower.is_Integer else symbol >= 2,
@@ -125,7 +125,7 @@ class Capture:
 
     @property
     def changes_state(self) -> bool:
-        return bool(self.program.graph_signature.buffers_to_mutate)
+        return bool(self.exported.graph_signature.buffers_to_mutate)
 
 
 @contextlib.contextmanager
@@ -164,12 +164,12 @@ def _contents(container: Any) -> list[int]:
     )
 
 
-def _functional(program: ExportedProgram) -> ExportedProgram:
+def _functional(exported: ExportedProgram) -> ExportedProgram:
     """Without in-place ops, whose effect on views the graph does not show."""
-    schemas = (schema(node.target) for node in program.graph.nodes)
+    schemas = (schema(node.target) for node in exported.graph.nodes)
     if any(found is not None and found.is_mutable for found in schemas):
-        program = program.run_decompositions({})
-    return program
+        exported = exported.run_decompositions({})
+    return exported
 
 
 def _trace_once(
@@ -189,9 +189,11 @@ def _trace_once(
                 following_scalars(model) as callers,
                 symbolic_builtins(model, files),
             ):
-                program = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
-            traced = Capture(program, model, example, type(model).__name__, watch.places | callers)
-            functional = Capture(_functional(program), model, example, traced.name, {}, watch.calls)
+                exported = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
+            traced = Capture(exported, model, example, type(model).__name__, watch.places | callers)
+            functional = Capture(
+                _functional(exported), model, example, traced.name, {}, watch.calls
+            )
     except LoopOverTime as loop:
         if loop.place.filename not in files:  # it may have one round, given a symbolic `range`
             return _trace_once(model, example, files | {loop.place.filename}, most_calls)

@@ -107,14 +107,14 @@ class Prober:
         return False
 
     def _run_trace(self, total: int) -> list[Any]:
-        traced, program = self.traced, self.traced.program
+        traced, exported = self.traced, self.traced.exported
         given = dict(zip(traced.user_inputs, traced.example.resized(total).tensors, strict=True))
-        nodes = program.graph.find_nodes(op="placeholder")
-        with rehearsal(program.graph_module):
-            results = program.graph_module(
+        nodes = exported.graph.find_nodes(op="placeholder")
+        with rehearsal(exported.graph_module):
+            results = exported.graph_module(
                 *(given[node] if node in given else traced.weights[node.name] for node in nodes)
             )
-        pairs = zip(results, program.graph_signature.output_specs, strict=True)
+        pairs = zip(results, exported.graph_signature.output_specs, strict=True)
         return leaves([y for y, spec in pairs if spec.kind is OutputKind.USER_OUTPUT])
 
     def _branches(self, total: int, line: str) -> CaptureError:

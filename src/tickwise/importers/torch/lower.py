@@ -48,14 +48,14 @@ class _Lowering:
         self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
 
     def run(self) -> Model:
-        program = self.traced.program
+        exported = self.traced.exported
         self.declare_inputs()
         results = self.user_results()
-        self.lower_graph(program.graph, results)
+        self.lower_graph(exported.graph, results)
         for result in results:
             if isinstance(result, Node):
                 self.output(result)
-        return self.assembly.model(packer(program.call_spec.out_spec, results))
+        return self.assembly.model(packer(exported.call_spec.out_spec, results))
 
     def declare_inputs(self) -> None:
         nodes = self.traced.user_inputs
@@ -63,14 +63,14 @@ class _Lowering:
         arrays = self.assembly.add_inputs(names, self.traced.example, aten.numpy_dtype)
         self.values.update(zip(nodes, arrays, strict=True))
         self.reads_data.update(nodes)
-        for node in self.traced.program.graph.find_nodes(op="placeholder"):
+        for node in self.traced.exported.graph.find_nodes(op="placeholder"):
             if node.name in self.traced.weights:
                 self.known[node] = self.traced.weights[node.name]
 
     def user_results(self) -> list[Any]:
-        program, results = self.traced.program, []
+        exported, results = self.traced.exported, []
         for result, spec in zip(
-            _results(program.graph), program.graph_signature.output_specs, strict=True
+            _results(exported.graph), exported.graph_signature.output_specs, strict=True
         ):
             if spec.kind is OutputKind.USER_OUTPUT:
                 results.append(result)
