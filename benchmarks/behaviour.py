@@ -19,9 +19,8 @@ from run import compiled
 from workloads import WORKLOADS, Workload
 
 import tickwise as tw
+from tickwise import pipeline
 from tickwise.runtime.explain import table
-from tickwise.stream.streamify import streamify
-from tickwise.stream.timing import schedule
 from tickwise.targets.cpu.engine import NativeEngine
 
 
@@ -85,11 +84,11 @@ def pools() -> None:
 
 def compile_seconds(program: tw.Program, work: Workload) -> list[float]:
     """From the captured graph to a loaded program: with an empty cache, then again."""
-    graph, seconds = program._interface.model.graph, []
+    model, seconds = program._interface.model, []
     with tempfile.TemporaryDirectory() as os.environ["TICKWISE_CACHE"]:
         for _ in range(2):
             start = time.perf_counter()
-            NativeEngine(streamify(graph, schedule(graph)), work.chunk, None)
+            NativeEngine(pipeline.to_machine(model), work.chunk, pipeline.to_artifact)
             seconds.append(time.perf_counter() - start)
     del os.environ["TICKWISE_CACHE"]
     return seconds
@@ -116,8 +115,8 @@ def one_workload(name: str, work: Workload) -> list[str]:
     times = best(jobs, 1) | best(
         {"ours": lambda: program(long), "torch": lambda: model(long)}, 1, 5
     )
-    history = sum(node.inputs[0].nbytes for node in program._interface.program.histories)
-    history += sum(variable.nbytes for variable in program._interface.program.variables)
+    history = sum(each.past.nbytes for each in program._interface.machine.histories)
+    history += sum(variable.nbytes for variable in program._interface.machine.variables)
     return [
         name,
         f"{times['old'] / times['young']:.2f}x",

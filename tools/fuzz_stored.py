@@ -10,6 +10,7 @@ from pathlib import Path
 
 import tickwise as tw
 from tests.runtime import fuzz
+from tests.runtime.invented import Inventor, ScanInventor
 from tools._runs import run_for
 
 
@@ -22,7 +23,8 @@ def material():
 def check(seed, folder):
     yield from fuzz.check(seed, folder, *material())
     if seed % 10 == 0:  # torch cannot run under the sanitizers
-        fuzz.check_invented(seed, folder, "LD_PRELOAD" not in os.environ)
+        inventor = ScanInventor if seed % 20 else Inventor
+        fuzz.check_invented(seed, folder, "LD_PRELOAD" not in os.environ, inventor)
         yield "invented graphs"
 
 

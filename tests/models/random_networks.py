@@ -27,7 +27,7 @@ def final_frames(model, x, stride):
 
 
 def check_latency(model, program, x, cuts, parts, choices):
-    stride = program._interface.program.timing.tick
+    stride = program._interface.machine.timing.tick
     pushed = list(itertools.accumulate(cuts))
     returned = list(itertools.accumulate(part.shape[-1] for part in parts))
     for frames, count in zip(pushed, returned, strict=False):
@@ -69,7 +69,7 @@ def check_spoiled(model, program, x, choices):
     spoiled, stream = x.clone(), program.stream()
     spoiled[0, 0, choices.randrange(x.shape[-1])] = choices.choice([math.nan, math.inf, -math.inf])
     found, expected = program(spoiled), offline(model, spoiled)
-    attends = any(node.op == "attend" for node in program._interface.model.graph.nodes)
+    attends = any(node.op.name == "attend" for node in program._interface.model.graph.nodes)
     if attends or any("linear" in getattr(layer, "mode", "") for layer in model.modules()):
         # Offline, it also reaches earlier frames through weights of zero.
         assert not (found.isnan() & ~expected.isnan()).any()

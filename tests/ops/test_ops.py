@@ -10,7 +10,8 @@ from torch import nn
 import tickwise as tw
 from tests.support.law import Apply, assert_equal, assert_streams, offline
 from tests.support.pointwise import BINARY, SPECIAL, UNARY
-from tickwise.ops.table import PRIMITIVES, Role
+from tickwise.ir import Role
+from tickwise.ops.primitives.base import PRIMITIVES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 ACTIVATIONS = """relu6 elu selu celu gelu silu mish softplus softsign hardswish hardsigmoid hardtanh

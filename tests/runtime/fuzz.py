@@ -7,15 +7,15 @@ import random
 import re
 
 import numpy as np
-from tickwise.targets.cpu.target import multiply_adds
 
 import tickwise as tw
 from tests.runtime.invented import Inventor
 from tests.support.paths import FIXTURES
-from tickwise.ops.table import PRIMITIVES
+from tickwise.ir.dtypes import MODEL_DTYPES
+from tickwise.ops.primitives.base import PRIMITIVES
+from tickwise.plan.batches import multiply_adds
 from tickwise.runtime import container, saved, snapshots
 from tickwise.runtime.build import Options
-from tickwise.runtime.serial import DTYPES
 
 FIXTURE = FIXTURES / f"program{saved.VERSION}_snapshot{snapshots.VERSION}"
 PROGRAM, SNAPSHOT = ((FIXTURE / name).read_bytes() for name in ("model.tick", "stream.snapshot"))
@@ -71,7 +71,7 @@ def change_json(content, choices):
     if way < 5 and type(value) is int:
         parent[key] = choices.choice([value + 1, value - 1, 2 * value, -value, value + 7])
     elif way < 5 and key in ("op", "dtype"):
-        parent[key] = choices.choice(sorted(PRIMITIVES if key == "op" else DTYPES))
+        parent[key] = choices.choice(sorted(PRIMITIVES if key == "op" else MODEL_DTYPES))
     elif way < 3 and type(value) is str:
         parent[key] = INJECTED
     elif way < 3 and type(value) is list and value:
@@ -90,7 +90,7 @@ def change_array(arrays, choices):
     x = arrays[name]
     noise = np.frombuffer(choices.randbytes(x.nbytes), x.dtype).reshape(x.shape)
     reshaped = [x.ravel()[1:], x.ravel()[:0], x[None], x.T, np.tile(x, 2)]
-    retyped = np.zeros(x.shape, choices.choice([*DTYPES, "float16", "uint64"]))
+    retyped = np.zeros(x.shape, choices.choice([*MODEL_DTYPES, "float16", "uint64"]))
     arrays[name] = choices.choice([noise, noise, noise, x * 0, retyped, choices.choice(reshaped)])
     if choices.random() < 0.1:
         arrays[name + "1"] = arrays.pop(name)
@@ -112,7 +112,7 @@ def forged(kind, data, choices):
 
 def exercise(program, stream=None):
     """Every call works, or refuses with one of our errors."""
-    model, step = program._interface.model, program._interface.program
+    model, step = program._interface.model, program._interface.machine
     work = multiply_adds(step.step) * (max(map(abs, step.timing.delays.values())) + 50)
     if work > 10**9 or program.state_bytes > 10**8:
         return
@@ -155,10 +155,10 @@ def try_snapshot(data, program):
     return "ran"
 
 
-def check_invented(seed, folder, compare=True):
+def check_invented(seed, folder, compare=True, inventor=Inventor):
     choices = random.Random(seed)
     defined, chunk = choices.random() < 0.6, choices.choice([None, 1, 3])
-    model = Inventor(choices, defined).model()
+    model = inventor(choices, defined).model()
     assert try_program(saved.write(model, Options(chunk)), folder) == "ran"
     values = np.random.default_rng(seed)
     x, fixed = (values.normal(size=port.shape(31)).astype(np.float32) for port in model.inputs)

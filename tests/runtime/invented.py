@@ -8,8 +8,13 @@ from tickwise.ir import BOOL, FLOAT, INDEX, TIME, Tensor, Window, constant, leng
 from tickwise.ir.model import Model, Port
 from tickwise.ops import primitives as p
 from tickwise.ops.builder import Builder
+from tickwise.ops.primitives.base import PRIMITIVES
 
 SIZES = (1, 1, 2, 3, 5, 8, 17)
+
+
+def pointwise(name, *operands_and_result):
+    return p.framewise(PRIMITIVES[name](), *operands_and_result)
 
 
 class Inventor:
@@ -61,9 +66,9 @@ class Inventor:
         return [self.fitted(x, f) if i == own else self.operand(x, f) for i, f in enumerate(frames)]
 
     def integers(self, x):
-        steps = p.framewise("gt", [x, constant(np.zeros([1] * len(x.frame), FLOAT))], x.frame, BOOL)
+        steps = pointwise("gt", [x, constant(np.zeros([1] * len(x.frame), FLOAT))], x.frame, BOOL)
         far = [constant(np.full([1] * len(x.frame), self.pick([-1, 0, 1, 2, 2**40]))) for _ in "ab"]
-        return p.framewise("where", [steps, *far], x.frame, INDEX)
+        return pointwise("where", [steps, *far], x.frame, INDEX)
 
     def view(self, x):
         if not x.frame:
@@ -85,7 +90,7 @@ class Inventor:
 
     def combine(self, x):
         other = self.operand(x, tuple(self.pick([1, size]) for size in x.frame))
-        return p.framewise(self.pick(["add", "mul", "maximum"]), [x, other], x.frame, FLOAT)
+        return pointwise(self.pick(["add", "mul", "maximum"]), [x, other], x.frame, FLOAT)
 
     def dense(self, x):
         x = x if x.frame else p.reshape(x, (1,))
@@ -116,7 +121,7 @@ class Inventor:
         return p.attend(*map(self.squashed, self.operands(x, *shapes)), *ends)
 
     def squashed(self, x):
-        return self.pick([x, p.framewise("tanh", [x], x.frame, FLOAT)])
+        return self.pick([x, pointwise("tanh", [x], x.frame, FLOAT)])
 
     def scan(self, x):
         axis = self.pick([0, 1]) if x.frame else 0
@@ -124,14 +129,44 @@ class Inventor:
         first = self.operand(x if axis else static, frame)
         with Builder().active() as builder:
             item, carry = (Tensor(None, frame, FLOAT) for _ in "ab")
-            total = p.framewise("add", [item, carry], frame, FLOAT)
+            total = pointwise("add", [item, carry], frame, FLOAT)
             turned = self.fitted(self.view(carry), frame) if frame else carry
             result = self.pick([total, total, item, carry, turned, self.constant(frame)])
-            body = builder.graph([item, carry], [result])
-        return p.scan(body, [x], [first], axis, bool(axis) and self.pick([True, False]))[0]
+            body = builder.graph([item, carry], [result, result])
+        reverse = bool(axis) and self.pick([True, False])
+        return p.scan(body, [x], [first], axis=axis, reverse=reverse)[0]
 
     def join(self, x):
         x = x if x.frame else p.reshape(x, (1,))
         axis = self.choices.randrange(len(x.frame))
         other = self.operand(x, (*x.frame[:axis], self.pick(SIZES), *x.frame[axis + 1 :]))
         return p.concat(self.pick([[x, other], [other, x, x]]), axis + 1)
+
+
+class ScanInventor(Inventor):
+    """Mostly scans: nested ones, with several carries, captured values and outputs of their own."""
+
+    def computations(self):
+        return [self.scan] * 4 + [self.dense]
+
+    def scan(self, x, depth=0):
+        """Inside a body there is no time, so a nested scan runs along axis 1."""
+        axis = 1 if depth else self.pick([0, 1]) if x.frame else 0
+        frame, static = x.frame[axis:], Tensor(None, (), FLOAT)
+        firsts = [self.operand(x if axis else static, frame) for _ in range(self.pick([1, 1, 2]))]
+        captured = [self.operand(x if axis else static, frame) for _ in range(self.pick([0, 1]))]
+        outer = self.known
+        with Builder().active() as builder:
+            inputs = [Tensor(None, frame, FLOAT) for _ in (x, *firsts, *captured)]
+            self.known, (item, carry, *_) = list(inputs), inputs
+            total = pointwise("add", [item, carry], frame, FLOAT)
+            if frame and depth < 2 and self.pick([True, False]):
+                total = self.fitted(self.squashed(self.scan(total, depth + 1)), frame)
+            turned = self.fitted(self.view(carry), frame) if frame else carry
+            mixed = pointwise("maximum", [total, inputs[-1]], frame, FLOAT)
+            values = [total, total, mixed, *inputs, turned, self.constant(frame)]
+            carries = [self.pick(values) for _ in firsts]
+            outputs = self.pick([carries, [self.pick(values), self.reduce(self.pick(values))]])
+            body = builder.graph(inputs, [*carries, *outputs])
+        self.known, reverse = outer, bool(axis) and self.pick([True, False])
+        return self.pick(p.scan(body, [x], firsts, captured, axis=axis, reverse=reverse))

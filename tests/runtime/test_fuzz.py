@@ -22,6 +22,7 @@ from tests.runtime.fuzz import (
     try_snapshot,
     with_checksum,
 )
+from tests.runtime.invented import ScanInventor
 from tickwise.runtime import container
 from tickwise.targets.cpu import compiler
 
@@ -40,6 +41,11 @@ def test_a_sample_of_damaged_and_forged_files(program, tmp_path):
 @pytest.mark.parametrize("seed", [0, 1, 2, 25, 1390, 1510])
 def test_any_graph_that_is_accepted_runs(seed, tmp_path):
     check_invented(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_nest_of_scans_runs(seed, tmp_path):
+    check_invented(seed, tmp_path, inventor=ScanInventor)
 
 
 def test_every_flipped_byte_and_every_cut_of_a_snapshot_is_refused(program):

@@ -20,9 +20,8 @@ import tickwise as tw
 from tests.support.everything import SNAPSHOT_AGE, everything, flat
 from tests.support.law import Apply, assert_equal, offline
 from tests.support.paths import FIXTURES, ROOT
-from tickwise.ops.table import PRIMITIVES, Role
+from tickwise.ops.primitives.base import PRIMITIVES, Primitive
 from tickwise.runtime import saved, snapshots
-from tickwise.stream.verify import RULES
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -43,9 +42,8 @@ def small():
 
 
 def test_every_offline_primitive_has_a_rule():
-    own_rule = {name for name, op in PRIMITIVES.items() if op.role is not Role.POINTWISE}
-    in_steps = {name for name, op in PRIMITIVES.items() if op.role is Role.STATE or not op.streams}
-    assert own_rule - in_steps == set(RULES)
+    own_rule = {name for name, op in PRIMITIVES.items() if op.check is not Primitive.check}
+    assert own_rule == {name for name, op in PRIMITIVES.items() if op.stored}
 
 
 def test_the_current_formats_have_a_fixture():

@@ -13,8 +13,9 @@ import tickwise as tw
 from tests.support.everything import everything, flat
 from tests.support.law import Apply, assert_equal, offline
 from tickwise.ir import FLOAT, TIME, Graph, Node, Tensor
+from tickwise.ops.primitives.base import PRIMITIVES
 from tickwise.stream import limits
-from tickwise.targets.cpu import emit
+from tickwise.targets.cpu import render
 
 X = torch.zeros(1, 9, 512)
 
@@ -47,7 +48,7 @@ def test_strides_with_a_huge_common_multiple_are_refused():
 
 def test_too_many_ops_or_too_deep_a_length_are_refused():
     x = Tensor(TIME, (), FLOAT)
-    node = Node("neg", (x,), (x,), {}, "")
+    node = Node(PRIMITIVES["neg"](), (x,), (x,), "")
     with pytest.raises(tw.Unsupported, match="primitive ops; the limit is"):
         limits.check_graph(Graph((x,), (node,) * (limits.MOST_NODES + 1), (x,)))
     frames = TIME
@@ -58,7 +59,7 @@ def test_too_many_ops_or_too_deep_a_length_are_refused():
 
 
 def test_a_long_step_is_split_into_functions(monkeypatch):
-    monkeypatch.setattr(emit, "_STEPS_PER_FUNCTION", 2)
+    monkeypatch.setattr(render, "_STATEMENTS_PER_FUNCTION", 2)
     model, (x, words, speaker) = everything()
     program = tw.compile(model, (x, words, speaker), time_dim=(2, 1, None), chunk=4)
     pool = program.pool()

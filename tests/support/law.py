@@ -77,5 +77,5 @@ def assert_streams(model, x, backend="native", time_dim=-1, out_dim=None, length
 
 def on_torch(program):
     """The same program on the other back end. Capturing again would double the test's time."""
-    engine = TorchEngine(program._interface.program, "cpu")
+    engine = TorchEngine(program._interface.machine, "cpu")
     return tw.Program(dataclasses.replace(program._interface, engine=engine), None)

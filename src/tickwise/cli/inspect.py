@@ -2,9 +2,13 @@
 
 import dataclasses
 import json
+import os
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from tickwise import pipeline
 from tickwise.cli import models
 from tickwise.cli.options import AsJson, Request, taking_a_model
 from tickwise.runtime.explain import layers
@@ -14,11 +18,17 @@ from tickwise.runtime.explain import layers
 def explain(
     request: Request,
     as_json: AsJson = False,
+    dump: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also write the result of each stage into it."),
+    ] = None,
 ) -> None:
     """Show each layer's rate, look-ahead, state and kernels.
 
     If only parts of an ONNX file can stream, list the options that choose them.
     """
+    if dump is not None:
+        os.environ[pipeline.DUMP] = str(dump)
     program = models.load(request).program()
     if not as_json:
         print(program.explain())

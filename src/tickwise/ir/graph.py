@@ -6,11 +6,13 @@ import enum
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tickwise.ir.length import Size
+from tickwise.ir.storage import Storage, narrowest
 
 
 class Kind(enum.Enum):
@@ -52,6 +54,12 @@ class Tensor:
         if self.value.size > 1 and (self.value.flat[-1] != first or (self.value != first).any()):
             return None
         return first.item()
+
+    @cached_property
+    def storage(self) -> Storage:
+        """How a float32 constant can be held."""
+        assert self.value is not None
+        return narrowest(self.value)
 
 
 def constant(value: np.ndarray, name: str = "") -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tickwise.ir.dtypes import FLOAT
 from tickwise.ir.graph import Graph
 from tickwise.ir.length import Size, value_at
 
@@ -65,6 +66,9 @@ class Model:
         ]
         lines += [f"needs {need.slack} >= 0  # {need.source}" for need in self.requirements]
         lines += [f"needs T <= {self.limit.total}  # {self.limit.cause}"] if self.limit else []
+        for x in dict.fromkeys(x for node in self.graph.walk() for x in node.inputs if x.name):
+            held = x.storage.name if x.dtype == FLOAT else x.dtype
+            lines.append(f"holds {x.name}: {held}[{', '.join(map(str, x.frame))}]")
         return "\n".join([*lines, "", str(self.graph)])
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from tickwise.ir import Tensor
+from tickwise.ir.storage import Storage
 
 
 class Recipe(Protocol):
@@ -29,7 +30,8 @@ class Panels:
     """A matrix in the order in which a register tile reads it.
 
     The outputs of each group are cut into panels. A panel holds its bias, then its weights for
-    each run of `fold` inputs in turn, every one of these padded to whole vectors.
+    each run of `fold` inputs in turn, every one of these padded to whole vectors. The bias is
+    always float32.
     """
 
     weight: Tensor = field(repr=False)
@@ -38,6 +40,7 @@ class Panels:
     width: int  # outputs in a full panel
     fold: int
     lanes: int
+    storage: Storage
 
     @property
     def _outputs(self) -> int:
@@ -52,7 +55,7 @@ class Panels:
 
     def panel_size(self, width: int) -> int:
         """In floats, for a panel of this many outputs."""
-        return self._vectors(width) * (1 + self._runs) * self.lanes
+        return self._vectors(width) * (1 + -(-self._runs * self.storage.bits // 32)) * self.lanes
 
     @property
     def group_size(self) -> int:
@@ -67,8 +70,11 @@ class Panels:
         for start in range(0, self._outputs, self.width):
             width = min(self.width, self._outputs - start)
             padded = self._vectors(width) * self.lanes // fold
-            block = np.zeros((groups, 1 + self._runs, padded, fold), into.dtype)
-            block[:, 0, :width, 0] = bias[:, start : start + width]
-            block[:, 1:, :width] = weight[:, start : start + width].swapaxes(1, 2)
-            at = start // self.width * self.panel_size(self.width)
-            into.reshape(groups, -1)[:, at : at + block[0].size] = block.reshape(groups, -1)
+            first = np.zeros((groups, padded, fold), into.dtype)
+            first[:, :width, 0] = bias[:, start : start + width]
+            block = np.zeros((groups, self._runs, padded, fold), into.dtype)
+            block[:, :, :width] = weight[:, start : start + width].swapaxes(1, 2)
+            words = self.storage.encode(block).reshape(groups, -1)
+            panel = into.reshape(groups, -1)[:, start // self.width * self.panel_size(self.width) :]
+            panel[:, : padded * fold] = first.reshape(groups, -1)
+            panel[:, padded * fold :].view(words.dtype)[:, : words.shape[1]] = words

@@ -61,11 +61,11 @@ class Capture:
         ]
 
     @cached_property
-    def weights(self) -> dict[str, Any]:
-        """The value of every other placeholder, by its name in the graph."""
+    def weights(self) -> dict[str, tuple[str, Any]]:
+        """Every other placeholder's name in the model and its value, by its name in the graph."""
         stored = {**self.exported.state_dict, **self.exported.constants}
         specs = self.exported.graph_signature.input_specs
-        return {s.arg.name: stored[s.target] for s in specs if s.target is not None}
+        return {s.arg.name: (s.target, stored[s.target]) for s in specs if s.target is not None}
 
     @cached_property
     def time_sizes(self) -> list[Any]:

@@ -112,7 +112,7 @@ class Prober:
         nodes = exported.graph.find_nodes(op="placeholder")
         with rehearsal(exported.graph_module):
             results = exported.graph_module(
-                *(given[node] if node in given else traced.weights[node.name] for node in nodes)
+                *(given[n] if n in given else traced.weights[n.name][1] for n in nodes)
             )
         pairs = zip(results, exported.graph_signature.output_specs, strict=True)
         return leaves([y for y, spec in pairs if spec.kind is OutputKind.USER_OUTPUT])

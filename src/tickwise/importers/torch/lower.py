@@ -43,6 +43,7 @@ class _Lowering:
         self.assembly = Assembly(traced.name, builder)
         self.blockers = self.assembly.blockers
         self.known: dict[Node, Any] = {}  # constants, as torch tensors, and lengths
+        self.names: dict[Node, str] = {}  # of weights, and of the constants computed from them
         self.values: dict[Node, Any] = {}
         self.reads_data: set[Node] = set()
         self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
@@ -65,7 +66,7 @@ class _Lowering:
         self.reads_data.update(nodes)
         for node in self.traced.exported.graph.find_nodes(op="placeholder"):
             if node.name in self.traced.weights:
-                self.known[node] = self.traced.weights[node.name]
+                self.names[node], self.known[node] = self.traced.weights[node.name]
 
     def user_results(self) -> list[Any]:
         exported, results = self.traced.exported, []
@@ -144,6 +145,7 @@ class _Lowering:
         ):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
             self.known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            self.names[node] = next(filter(None, map(self.names.get, sources)), "")
         elif (product := self.relative_product(node, name)) is not None:
             self.hold_relative(node, product)
         elif node not in self.reads_data and self.has_two_time_axes(example):
@@ -231,7 +233,7 @@ class _Lowering:
         self.values[node] = [self.operand(result, node) for result in _results(body)]
 
     def alias(self, node: Node, source: Any) -> None:
-        for table in (self.known, self.values):
+        for table in (self.known, self.names, self.values):
             if source in table:
                 table[node] = table[source]
         if source in self.reads_data:
@@ -240,6 +242,8 @@ class _Lowering:
     def operand(self, source: Node, reader: Node | None) -> Any:
         if source not in self.values:
             self.values[source] = torch.fx.node.map_aggregate(self.known[source], _copied)
+            if self.names.get(source) and isinstance(self.values[source], np.ndarray):
+                self.builder.name(self.values[source], self.names[source])
         value = self.values[source]
         if not isinstance(value, Blocker):
             return value

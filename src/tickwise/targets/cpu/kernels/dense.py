@@ -6,6 +6,7 @@ from functools import partial
 from typing import Self
 
 from tickwise.ir import FLOAT, Node
+from tickwise.ir.storage import FLOAT32, Storage
 from tickwise.ops.primitives.products import Dense
 from tickwise.plan.kernel import Split
 from tickwise.plan.packing import Panels
@@ -19,6 +20,7 @@ from tickwise.targets.cpu.syntax import Expr, Number, initialiser
 from tickwise.targets.cpu.writer import Writer
 
 _PREFETCHED_BYTES = 512
+_FAR_BYTES = 256 << 10  # weights of this size seldom stay in a core's own cache
 
 
 def _node(call: Call) -> tuple[Node, int]:
@@ -68,6 +70,10 @@ class DenseTiles(CpuKernel):
         return [x] if is_scattered or x.literal is not None else []
 
     @classmethod
+    def _storage(cls, call: Call) -> Storage:
+        return FLOAT32
+
+    @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
         x, (node, groups), inner = call.operands[0], _node(call), _inner_axes(call)
         _, weight, bias = node.inputs
@@ -78,7 +84,7 @@ class DenseTiles(CpuKernel):
         product = tiles.Product(rows, x.shape[0] == 1, outputs, taps, depth, stride == 1)
         tile = tiles.choose(target, product)
         width = tile.vectors * target.lanes // tile.fold
-        panels = Panels(weight, bias, groups, width, tile.fold, target.lanes)
+        panels = Panels(weight, bias, groups, width, tile.fold, target.lanes, cls._storage(call))
         columns_outside = groups * panels.group_size * 4 > max(target.l1_bytes, rows * depth * 4)
         # Each stream's history is far from the last one's, and seldom in the cache.
         is_far = x.buffer.space is Space.RING and x.buffer.pooled
@@ -135,13 +141,14 @@ class DenseTiles(CpuKernel):
         row_axes, vectors = range(len(call.result.shape) - 1), -(-width * fold // c.lanes)
         own, steps = tiles.Tile(height, vectors, fold), product.depth // fold
         chains, unroll = own.chains(steps), own.unroll(steps)
-        shape = initialiser(rows=height, vectors=vectors, chains=chains, fold=fold, unroll=unroll)
+        shape = {"rows": height, "vectors": vectors, "chains": chains, "fold": fold}
+        storage = f"TW_{panels.storage.name.upper()}"
         start = (
             column * (panels.panel_size(panels.width) // panels.width) + group * panels.group_size
         )
-        c.line(f"const tw_tile tile = {shape};")
+        c.line(f"const tw_tile tile = {initialiser(**shape, unroll=unroll, storage=storage)};")
         c.line(f"tw_vec sums[{chains * height * vectors}];")
-        c.line(f"const tw_vec *next = tw_tile_start(tile, sums, {c.address(weights) + start});")
+        c.line(f"const char *next = tw_tile_start(tile, sums, {c.address(weights) + start});")
         with c.loop("tap", product.taps, "TW_ROLLED") as tap:
 
             def source(at: Number) -> Expr:
@@ -162,3 +169,25 @@ class DenseTiles(CpuKernel):
             head = _node(call)[0].output, f"tw_tile_result(tile, sums, {r}, {v})"
             index = [(row + r, row_axes), (at, [axis])]
             tails.on_lanes(c, call.tail, index, axis, c.lanes_in(width, v), head)
+
+
+class NarrowDenseTiles(DenseTiles):
+    """The same tile and the same sums, on weights that lose nothing in fewer bits."""
+
+    name = "dense on narrow weights"
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return super().applies(call) and cls._storage(call) is not FLOAT32
+
+    @classmethod
+    def _storage(cls, call: Call) -> Storage:
+        return _node(call)[0].inputs[1].storage
+
+    def cost(self, call: Call, target: Target) -> float:
+        """Widening takes time, and only pays where the tile would wait for memory."""
+        waits = self.product.rows <= 2 and self.panels.weight.nbytes >= _FAR_BYTES
+        return super().cost(call, target) * (self.panels.storage.bits / 32 if waits else 1.1)
+
+    def describe(self, call: Call) -> str:
+        return f"{super().describe(call)} on {self.panels.storage.name}"

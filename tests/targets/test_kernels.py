@@ -1,0 +1,137 @@
+"""Every record of the kernel registry, on every case that it applies to, against the reference.
+
+A new kernel needs no entry here. A new primitive needs a case.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tickwise.ir import BOOL, FLOAT, INDEX, Graph, Kind, Tensor, Window, constant
+from tickwise.ir.storage import STORAGES
+from tickwise.ops import primitives as p
+from tickwise.ops.builder import Builder
+from tickwise.ops.primitives.base import PRIMITIVES
+from tickwise.plan.planner import plan
+from tickwise.plan.schedule import calls_of
+from tickwise.stream.machine import TICK, Machine
+from tickwise.targets.cpu.cpus import CPUS
+from tickwise.targets.cpu.kernel import KERNELS
+from tickwise.targets.cpu.render import render
+from tickwise.targets.cpu.stepper import NativeStepper
+from tickwise.targets.torch.stepper import TorchStepper
+
+REPLICAS = 2
+UINT32 = np.dtype(np.uint32)
+TARGETS = {target.lanes: target for target in CPUS.values()}  # each width runs on any CPU
+
+
+def op(name, inputs, frame=None, dtype=None, **attributes):
+    frame = inputs[0].frame if frame is None else frame
+    return p.framewise(PRIMITIVES[name](**attributes), inputs, frame, dtype or inputs[0].dtype)
+
+
+class Cases:
+    """Each method yields the results of small computations on variables with random values."""
+
+    def __init__(self):
+        self.random, self.values = np.random.default_rng(0), {}
+
+    def given(self, *frame, dtype=FLOAT, span=(-3, 9)):
+        shape, x = (REPLICAS, *frame), Tensor(None, frame, dtype, Kind.VARIABLE)
+        is_float = dtype.kind == "f"
+        value = self.random.normal(size=shape) if is_float else self.random.integers(*span, shape)
+        self.values[x] = value.astype(dtype)
+        return x
+
+    def turned(self, *frame, **options):
+        """A view whose last axis is not contiguous."""
+        return p.transpose(self.given(*frame[::-1], **options), range(len(frame), 0, -1))
+
+    def pointwise(self):
+        for frame in [(1,), (37,), (3, 16), (5, 3)]:
+            x, y = self.given(*frame), self.turned(*frame)
+            yield op("where", [op("gt", [x, y], dtype=BOOL), op("tanh", [x]), y], dtype=FLOAT)
+            yield from (x, y)
+        yield op("mul", [self.given(7, dtype=INDEX), self.given(1, dtype=INDEX)])
+
+    def dense(self):
+        shapes = [((), 33, 70, 1), ((11,), 16, 3, 1), ((3,), 12, 40, 4), ((9,), 1, 17, 1)]
+        for (rows, inputs, outputs, groups), storage in itertools.product(shapes, STORAGES):
+            x = p.slide(self.given(*rows, 5, inputs), len(rows) + 1, Window(3, 1, 2), 1)
+            weight = self.random.normal(size=(outputs, 3, inputs // groups)).astype(FLOAT)
+            weight = constant(storage.decode(storage.encode(weight)))
+            bias = constant(self.random.normal(size=outputs).astype(FLOAT))
+            yield op("tanh", [p.dense(x, weight, bias, groups)])
+
+    def reduce(self):
+        for how, axes in [("sum", [3]), ("sum", [1, 3]), ("max", [2]), ("min", [1, 2, 3])]:
+            yield op("neg", [p.reduce(how, [self.given(9, 3, 37)], axes)])
+            yield p.reduce(how, [self.turned(2, 5, 18), self.given(1, 5, 18)], axes)
+        yield p.reduce("max", [self.given(4, 5, dtype=INDEX)], [2])
+
+    def attend(self):
+        ends = [self.given(dtype=INDEX, span=span) for span in ((0, 3), (15, 20))]
+        for make, width in ((self.given, 20), (self.turned, 3)):
+            yield p.attend(make(2, 3, width), make(19, 2, width), make(19, 2, 17), *ends)
+
+    def tables(self):
+        for table in (self.given(7, 19), self.turned(7, 2, 3), self.given(7, dtype=INDEX)):
+            yield p.take(table, self.given(2, 5, dtype=INDEX))
+            for how in ("set", "sum", "max"):
+                values = self.given(6, *table.frame[1:], dtype=table.dtype)
+                yield op("put", [table, self.given(6, dtype=INDEX), values], how=how)
+        for keys in (self.given(3, 21), self.turned(2, 30, dtype=INDEX)):
+            yield op("argsort", [keys], dtype=INDEX, descending=keys.dtype == INDEX)
+
+    def noise(self):
+        for dtype in (FLOAT, UINT32):
+            yield op("noise", [self.given(2, dtype=UINT32, span=(0, 2**32))], (21,), dtype)
+
+
+def machine_of(builder, given, results):
+    kept = tuple(Tensor(None, y.frame, y.dtype, Kind.VARIABLE) for y in results)
+    variables = (*given, *kept)
+    setup, step = Graph((), (), variables), builder.graph([TICK], results)
+    return Machine(setup, step, variables, kept, REPLICAS)
+
+
+def stepped(stepper, values):
+    for x, value in values.items():
+        stepper.variables[x][...] = value
+    stepper.step()
+    return stepper.variables
+
+
+@pytest.mark.parametrize("lanes", TARGETS)
+@pytest.mark.parametrize("record", KERNELS, ids=lambda record: record.name)
+def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
+    others = tuple(other for other in KERNELS if other is not record)
+    target = replace(TARGETS[lanes], kernels=(record, *others))
+    monkeypatch.setattr(record, "cost", lambda self, *_: -1e30 if type(self) is record else 0)
+
+    def own_calls(results):
+        schedule = plan(machine_of(builder, cases.values, results), target)
+        return [call for call in calls_of(schedule.step.statements) if type(call.kernel) is record]
+
+    cases = Cases()
+    with Builder().active() as builder:
+        families = (cases.pointwise, cases.dense, cases.reduce, cases.attend, cases.tables)
+        results = [y for family in (*families, cases.noise) for y in family()]
+    results = [y for y in results if own_calls([y])]
+    assert results, "no case applies"
+    for call in own_calls(results):
+        if call.split is not None:  # the parts must write to different elements
+            assert all(y.shape[call.split.axis] > 1 for _, y in call.tail.stores)
+            assert all(y.strides[call.split.axis] > 0 for _, y in call.tail.stores)
+
+    machine = machine_of(builder, cases.values, results)
+    found = stepped(NativeStepper(render(plan(machine, target))), cases.values)
+    expected = stepped(TorchStepper(machine), cases.values)
+    for y in machine.updated:
+        if y.dtype == FLOAT:
+            np.testing.assert_allclose(found[y], expected[y], rtol=1e-5, atol=2e-5)
+        else:
+            np.testing.assert_array_equal(found[y], expected[y])
