@@ -147,4 +147,5 @@ def test_a_streaming_program_has_the_same_report():
     weight_bytes = sum(w.nbytes for conv in convs for w in conv.parameters())
     assert weight_bytes <= report.constant_bytes < 1.2 * weight_bytes  # packing pads the biases
     assert 4 * 16 * (2 + 4 + 8) <= report.variable_bytes <= program.state_bytes
-    assert {x.name for x in report.tensors if x.kind == "constant"} == {"0", "1", "2"}
+    names = {x.name for x in report.tensors if x.kind == "constant"}
+    assert names == {"0.weight", "1.weight", "2.weight"}

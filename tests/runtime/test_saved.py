@@ -43,7 +43,8 @@ def small():
 
 def test_every_offline_primitive_has_a_rule():
     own_rule = {name for name, op in PRIMITIVES.items() if op.check is not Primitive.check}
-    assert own_rule == {name for name, op in PRIMITIVES.items() if op.stored}
+    in_models = {name for name, op in PRIMITIVES.items() if op.stored}
+    assert own_rule == {*in_models, "round_to_half"}  # which has the rule of all pointwise ops
 
 
 def test_the_current_formats_have_a_fixture():

@@ -26,7 +26,7 @@ BFLOAT16 = Storage(
     lambda values: (values.view(np.uint32) >> 16).astype(np.uint16),
     lambda words: (words.astype(np.uint32) << 16).view(np.float32),
 )
-STORAGES = (BFLOAT16, FLOAT32)  # narrowest first; `tw_weights` in dense.h reads each
+STORAGES = (BFLOAT16, FLOAT32)  # narrowest first; `tw_widened` in dense.h reads each
 
 
 def narrowest(values: np.ndarray) -> Storage:

@@ -195,7 +195,7 @@ def lift(value: Operand) -> Array:
         return value
     if isinstance(value, Length):
         raise length_as_value()
-    return from_order(weight(np.asarray(value)), None)
+    return from_order(weight(value), None)
 
 
 def along(values: Operand, axis: int, rank: int) -> Array:

@@ -110,8 +110,9 @@ def current() -> Builder:
     return _CURRENT.get()
 
 
-def weight(value: np.ndarray, name: str = "") -> Tensor:
+def weight(value: np.ndarray | float, name: str = "") -> Tensor:
     """A constant. Without a `name`, it takes that of the array that it is a view of."""
+    value = np.asarray(value)  # indexing can leave a NumPy scalar
     if (builder := _CURRENT.get(None)) is not None:
         if name:
             builder.name(value, name)

@@ -127,7 +127,7 @@ class _Renderer:
                 f"TW_{op.fill.upper()}" if isinstance(op.fill, str) else "TW_CONSTANT"
             )
         if isinstance(op.fill, float):
-            members["value"] = f"&(const {c_type(ring.dtype)}){{{literal(op.fill, ring.dtype)}}}"
+            members["value"] = f"{{.as_{c_type(ring.dtype)} = {literal(op.fill, ring.dtype)}}}"
         definition = (
             f"static const tw_history {self.symbols.name(ring)} = {initialiser(**members)};"
         )

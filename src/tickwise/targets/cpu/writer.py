@@ -32,7 +32,7 @@ class Writer:
         self.lanes, self._symbols, self._items = lanes, symbols, items
         self._lines: list[str] = []
         self._depth, self._names = 1, Names()
-        self._parameters: dict[Hashable, tuple[str, Expr, str]] = {}  # type, name, argument
+        self._declared: dict[Hashable, tuple[str, Expr, str]] = {}  # type, name, argument
         self._roles = {
             _identity(x): "constant" if x.buffer.space is Space.WEIGHTS else "input"
             for x in call.tail.loads.values()
@@ -121,9 +121,9 @@ class Writer:
         return self._parameter("items", "size_t", "items", self._items) * fixed
 
     def _parameter(self, key: Hashable, kind: str, name: str, argument: object) -> Expr:
-        if key not in self._parameters:
-            self._parameters[key] = kind, Expr(self._names.fresh(name)), str(argument)
-        return self._parameters[key][1]
+        if key not in self._declared:
+            self._declared[key] = kind, Expr(self._names.fresh(name)), str(argument)
+        return self._declared[key][1]
 
     def _pointer_type(self, place: Place) -> str:
         return f"{'const ' * (_identity(place) not in self._written)}{c_type(place.buffer.dtype)} *"
@@ -212,6 +212,6 @@ class Writer:
 
     def function(self) -> tuple[str, str, str]:
         """Its parameters, its body, and the arguments of this call."""
-        given = self._parameters.values()
+        given = self._declared.values()
         declared = (f"{kind}{' ' * (kind[-1] != '*')}{name}" for kind, name, _ in given)
         return ", ".join(declared), "\n".join(self._lines), ", ".join(each[2] for each in given)

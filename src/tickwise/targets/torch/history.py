@@ -14,7 +14,7 @@ from tickwise.ops.primitives.history import with_edges
 class Slide:
     """One window over a stream of tensors, for a layer that steps by itself.
 
-    It follows the rules by which a step graph is timed, and keeps autograd intact.
+    It follows the rules by which a machine is timed, and keeps autograd intact.
     """
 
     window: Window

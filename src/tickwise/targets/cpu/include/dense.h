@@ -15,7 +15,7 @@ typedef struct {
 TW_INLINE size_t tw_weight_bytes(tw_tile t) { return TW_LANES * (t.storage == TW_FLOAT32 ? 4 : 2); }
 
 /* Vector number `v` from here on, as floats. */
-TW_INLINE tw_vec tw_weights(tw_tile t, const char *from, size_t v) {
+TW_INLINE tw_vec tw_widened(tw_tile t, const char *from, size_t v) {
   if (t.storage == TW_FLOAT32) return ((const tw_vec *)from)[v];
   typedef uint16_t halves __attribute__((vector_size(2 * TW_LANES), may_alias));
   typedef uint32_t words __attribute__((vector_size(4 * TW_LANES)));
@@ -61,7 +61,7 @@ TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_
   TW_UNROLL for (size_t r = 0; r < t.rows; r++) {
     tw_vec input = tw_repeat(x[r] + at, t.fold);
     TW_UNROLL for (size_t v = 0; v < t.vectors; v++)
-      sum[r * t.vectors + v] += input * tw_weights(t, weights, v);
+      sum[r * t.vectors + v] += input * tw_widened(t, weights, v);
   }
 }
 

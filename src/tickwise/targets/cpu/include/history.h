@@ -30,7 +30,15 @@ typedef struct {
   /* The rest is for a history that is read outside the signal. */
   int64_t delay, left, right; /* `left` frames are read before the signal, and `right` after it */
   tw_padding padding;
-  const void *value; /* one element, for TW_CONSTANT */
+  union { /* for TW_CONSTANT */
+    float as_float;
+    double as_double;
+    uint8_t as_uint8_t;
+    int8_t as_int8_t;
+    int16_t as_int16_t;
+    int32_t as_int32_t;
+    int64_t as_int64_t;
+  } value;
 } tw_history;
 
 TW_INLINE tw_ring tw_ring_of(const tw_history *h, char *state) {
@@ -63,7 +71,7 @@ TW_HELPER void tw_fill(char *to, const void *value, size_t element_bytes, size_t
 }
 
 TW_INLINE void tw_pad_past(const tw_history *h, char *state) {
-  tw_fill(state + h->offset, h->value, h->element_bytes, (size_t)h->depth * h->frame);
+  tw_fill(state + h->offset, &h->value, h->element_bytes, (size_t)h->depth * h->frame);
 }
 
 /* Offline, a layer pads its own input. In a stream, the slots around the signal hold whatever
@@ -74,9 +82,9 @@ TW_HELPER void tw_mend_edges(const tw_history *h, char *state, size_t ticks, int
   size_t bytes = h->frame * h->element_bytes;
   if (h->padding == TW_CONSTANT) {
     for (int64_t f = tw_most(first, -h->left); f < tw_least(stop, 0); f++)
-      tw_fill(tw_frame_at(h, state, f), h->value, h->element_bytes, h->frame);
+      tw_fill(tw_frame_at(h, state, f), &h->value, h->element_bytes, h->frame);
     for (int64_t f = tw_most(first, length); f < tw_least(stop, length + h->right); f++)
-      tw_fill(tw_frame_at(h, state, f), h->value, h->element_bytes, h->frame);
+      tw_fill(tw_frame_at(h, state, f), &h->value, h->element_bytes, h->frame);
     return;
   }
   for (int64_t f = tw_most(oldest, -h->left); f < 0; f++) {
