@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-COMPILES, ROUNDS, SECONDS = 4, 25, 0.02
+COMPILES, ROUNDS, SECONDS = 12, 10, 0.02
 
 
 def serve(checkout: str, pipe) -> None:
