@@ -35,7 +35,7 @@ def test_each_stage_is_dumped_in_order_and_nothing_is_replaced(tmp_path, monkeyp
 def test_a_dump_that_cannot_be_written_says_why(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TICKWISE_DUMP", str(tmp_path / "file"))
-    with pytest.raises(tw.BadInput, match="TICKWISE_DUMP: cannot write"):
+    with pytest.raises(tw.BadInput, match=r"cannot write the dump to .*file.: File exists"):
         tw.compile(nn.ReLU(), torch.randn(9))
 
 

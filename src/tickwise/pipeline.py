@@ -68,11 +68,13 @@ def to_machine(model: Model, in_blocks: bool = False) -> Machine:
     _dump("model", model.__str__)
     machine = streamify(model, (timing_in_blocks if in_blocks else timing_of)(model.graph))
     limits.check_machine(machine)
+    _dump("machine", machine.__str__)
     return machine
 
 
 def to_artifact(machine: Machine, target: Target, profile: bool = False) -> Artifact:
-    _dump("machine", machine.__str__)
+    if not machine.inputs:  # it was not made by `to_machine`
+        _dump("machine", machine.__str__)
     artifact = render(plan(machine, target, _dump), profile)
     _dump("code", artifact.code.__str__, "c")
     return artifact
@@ -83,12 +85,12 @@ def _dump(name: str, text: Callable[[], str], ending: str = "txt") -> None:
     if not (chosen := os.environ.get(DUMP)):
         return
     try:
-        (folder := Path(chosen)).mkdir(parents=True, exist_ok=True)
-        taken = (re.match("([0-9]{2,6})-", path.name) for path in folder.iterdir())
+        (folder := Path(chosen).expanduser()).mkdir(parents=True, exist_ok=True)
+        taken = (re.match("([0-9]{2,6})-[a-z]", path.name) for path in folder.iterdir())
         for number in itertools.count(1 + max((int(m[1]) for m in taken if m), default=0)):
             with contextlib.suppress(FileExistsError):  # another process may share the folder
                 with (folder / f"{number:02}-{name}.{ending}").open("xb") as file:
                     file.write(f"{text().rstrip()}\n".encode(errors="backslashreplace"))
                 return
     except OSError as cause:
-        raise BadInput(f"{DUMP}: cannot write to {chosen!r}: {cause.strerror}") from cause
+        raise BadInput(f"cannot write the dump to {chosen!r}: {cause.strerror}") from cause

@@ -8,7 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
+import tickwise as tw
+from tests.support.law import Apply, assert_equal, offline, streamed
 from tickwise.ir import BOOL, FLOAT, INDEX, Graph, Kind, Tensor, Window, constant
 from tickwise.ir.storage import STORAGES
 from tickwise.ops import primitives as p
@@ -33,8 +38,8 @@ def op(name, inputs, frame=None, dtype=None, **attributes):
     return p.framewise(PRIMITIVES[name](**attributes), inputs, frame, dtype or inputs[0].dtype)
 
 
-class Cases:
-    """Each method yields the results of small computations on variables with random values."""
+class Operands:
+    """Variables with random values."""
 
     def __init__(self):
         self.random, self.values = np.random.default_rng(0), {}
@@ -49,6 +54,10 @@ class Cases:
     def turned(self, *frame, **options):
         """A view whose last axis is not contiguous."""
         return p.transpose(self.given(*frame[::-1], **options), range(len(frame), 0, -1))
+
+
+class Cases(Operands):
+    """Each method yields the results of some small computations."""
 
     def pointwise(self):
         for frame in [(1,), (37,), (3, 16), (5, 3)]:
@@ -105,12 +114,16 @@ def stepped(stepper, values):
     return stepper.variables
 
 
+def prefer(record, monkeypatch):
+    monkeypatch.setattr(record, "cost", lambda self, *_: -1e30 if type(self) is record else 0)
+
+
 @pytest.mark.parametrize("lanes", TARGETS)
 @pytest.mark.parametrize("record", KERNELS, ids=lambda record: record.name)
 def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
     others = tuple(other for other in KERNELS if other is not record)
     target = replace(TARGETS[lanes], kernels=(record, *others))
-    monkeypatch.setattr(record, "cost", lambda self, *_: -1e30 if type(self) is record else 0)
+    prefer(record, monkeypatch)
 
     def own_calls(results):
         schedule = plan(machine_of(builder, cases.values, results), target)
@@ -118,10 +131,10 @@ def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
 
     cases = Cases()
     with Builder().active() as builder:
-        families = (cases.pointwise, cases.dense, cases.reduce, cases.attend, cases.tables)
-        results = [y for family in (*families, cases.noise) for y in family()]
+        families = [family for family in vars(Cases).values() if callable(family)]
+        results = [y for family in families for y in family(cases)]
     results = [y for y in results if own_calls([y])]
-    assert results, "no case applies"
+    assert results, "no case applies; add a method to `Cases`"
     for call in own_calls(results):
         if call.split is not None:  # the parts must write to different elements
             assert all(y.shape[call.split.axis] > 1 for _, y in call.tail.stores)
@@ -135,3 +148,34 @@ def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
             np.testing.assert_allclose(found[y], expected[y], rtol=1e-5, atol=2e-5)
         else:
             np.testing.assert_array_equal(found[y], expected[y])
+
+
+@pytest.fixture(scope="module")
+def with_rings(tmp_path_factory):
+    """A model whose kernels read and write rings, saved so that each test plans it anew."""
+
+    def forward(x, wide, deep, rnn, table):
+        y = deep(wide(x).relu() + F.pad(x, (2, 0))[..., :-2].repeat(1, 5, 1))
+        y = F.max_pool1d(y, 3, 1, 1) * F.avg_pool1d(y, 3, 1, 1).mean(1, keepdim=True)
+        y = rnn(y.mT)[0] + table((x[:, 0] > 0).long())
+        age = torch.arange(y.shape[1])[:, None] - torch.arange(y.shape[1])
+        return F.scaled_dot_product_attention(y, y, y, (age >= 0) & (age < 5)).mT
+
+    torch.manual_seed(0)
+    convs = nn.Conv1d(4, 20, 3, padding=1).bfloat16().float(), nn.Conv1d(20, 20, 3, 1, 2, 2, 20)
+    model = Apply(forward, *convs, nn.GRU(20, 6, batch_first=True), nn.Embedding(2, 6)).eval()
+    x, path = torch.randn(1, 4, 41), tmp_path_factory.mktemp("kernels") / "m.tick"
+    tw.compile(model, x, chunk=4, backend="torch").save(path)
+    return path, x, offline(model, x)
+
+
+@pytest.mark.parametrize("record", KERNELS, ids=lambda record: record.name)
+def test_every_kernel_in_streams_and_pools(record, with_rings, monkeypatch):
+    path, x, expected = with_rings
+    prefer(record, monkeypatch)
+    program = tw.load(path, backend="native")
+    assert_equal(streamed(program.stream(), x, [3, 4, 1, 9, 24]), expected)
+    pool = program.pool()
+    ids = [pool.open() for _ in range(3)]
+    parts = [pool.push(ids, [part] * 3)[1] for part in x.split(7, -1)]
+    assert_equal(torch.cat([*parts, pool.close(ids[1])], -1), expected)

@@ -67,8 +67,8 @@ class Model:
         lines += [f"needs {need.slack} >= 0  # {need.source}" for need in self.requirements]
         lines += [f"needs T <= {self.limit.total}  # {self.limit.cause}"] if self.limit else []
         for x in dict.fromkeys(x for node in self.graph.walk() for x in node.inputs if x.name):
-            held = x.storage.name if x.dtype == FLOAT else x.dtype
-            lines.append(f"holds {x.name}: {held}[{', '.join(map(str, x.frame))}]")
+            fits = f", fits {x.storage.name}" if x.dtype == FLOAT and x.storage.bits < 32 else ""
+            lines.append(f"holds {x.name}: {x.dtype}{list(x.frame)}{fits}")
         return "\n".join([*lines, "", str(self.graph)])
 
 

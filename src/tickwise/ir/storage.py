@@ -1,7 +1,7 @@
 """The formats in which float32 weights are held. Kernels widen them again in registers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,9 +9,12 @@ import numpy as np
 @dataclass(frozen=True)
 class Storage:
     name: str
-    bits: int = field(repr=False)
-    encode: Callable[[np.ndarray], np.ndarray] = field(repr=False)
-    decode: Callable[[np.ndarray], np.ndarray] = field(repr=False)
+    bits: int
+    encode: Callable[[np.ndarray], np.ndarray]
+    decode: Callable[[np.ndarray], np.ndarray]
+
+    def __repr__(self) -> str:
+        return self.name
 
     def holds(self, values: np.ndarray) -> bool:
         """Whether every value comes back with the same bits."""

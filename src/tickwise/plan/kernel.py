@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from tickwise.ir.graph import Op
 from tickwise.plan.places import Place
 from tickwise.plan.schedule import Call
 from tickwise.plan.target import Target
@@ -30,10 +31,11 @@ class Kernel:
     """A subclass is a record of the registry. An instance holds all that was decided for a call."""
 
     name: ClassVar[str]
+    primitive: ClassVar[type[Op]]  # the head that it computes
 
     @classmethod
     def applies(cls, call: Call) -> bool:
-        raise NotImplementedError
+        return call.head is not None and isinstance(call.head.op, cls.primitive)
 
     @classmethod
     def misfits(cls, call: Call) -> list[Place]:

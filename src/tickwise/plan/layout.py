@@ -37,7 +37,7 @@ def lay_out(machine: Machine, step: Fused, setup: Fused, target: Target) -> Sche
     stepping.run(step, outputs, zip(new_values, map(stepping.place, machine.updated), strict=True))
     fixed = tuple(starting.destination(x).buffer for x in machine.setup.inputs)
     variables = map(starting.place, machine.variables)
-    starting.run(setup, [*zip(machine.setup.outputs, variables, strict=True)], ())
+    starting.run(setup, [*zip(machine.setup.outputs, variables, strict=True)], (), "first state")
     waits = machine.timing.tick > 1
     queues = (Buffer(Space.STATE, x.dtype, x.rows * x.frame_size * waits) for x in machine.inputs)
     held = {x: buffer for x, buffer in kept.buffers.items() if x.kind is Kind.VARIABLE}

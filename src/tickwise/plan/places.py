@@ -163,11 +163,8 @@ class Place:
 
     def holds_same(self, other: Place) -> bool:
         moving = [axis for axis, size in enumerate(self.shape) if size > 1]
-        return (self.buffer, self.offset, self.shifts) == (
-            other.buffer,
-            other.offset,
-            other.shifts,
-        ) and all(self.strides[axis] == other.strides[axis] for axis in moving)
+        starts = {(x.buffer, x.offset, x.shifts) for x in (self, other)}
+        return len(starts) == 1 and all(self.strides[a] == other.strides[a] for a in moving)
 
 
 def runs(places: Sequence[Place], axes: Iterable[int]) -> Runs:

@@ -35,8 +35,9 @@ def schedule(schedule: Schedule) -> str:
 
     def call(own: Call) -> Iterator[str]:
         ops = ", ".join(node.op.name for node in own.nodes)
+        reads = (*own.operands, *own.tail.loads.values())
         yield f"{'copy' if own.is_copy else ops}  # {', '.join(own.layers)}"
-        yield from (f"  reads  {place(x)}" for x in dict.fromkeys(own.reads))
+        yield from (f"  reads  {place(x)}" for x in dict.fromkeys(reads))
         yield from (f"  writes {place(x)}" for x in own.writes)
         if own.kernel is not None:
             yield f"  kernel {own.kernel}"
@@ -57,10 +58,10 @@ def schedule(schedule: Schedule) -> str:
 
     text = [str(schedule.target), "", "setup:", *lines(schedule.setup.statements)]
     text += ["", "step:", *lines(schedule.step.statements)]
-    if schedule.memory is not None:
-        text += ["", "memory:"]
-        for buffer, offset in schedule.memory.offsets.items():
-            label, recipe = named[buffer], f", {buffer.recipe}" * bool(buffer.recipe)
-            where = f"{buffer.nbytes} bytes at {offset} of the {buffer.space.block}{recipe}"
-            text += [f"  {label.identifier}: {where}  # {label.owner}"] * bool(buffer.nbytes)
+    text += ["", "memory:"]
+    for buffer, label in (each for each in named.items() if each[0].nbytes):
+        at = f"at {schedule.memory.offsets[buffer]} " if schedule.memory else ""
+        recipe = f", {buffer.recipe}" * bool(buffer.recipe)
+        where = f"{buffer.nbytes} bytes {at}of the {buffer.space.block}{recipe}"
+        text.append(f"  {label.identifier}: {where}  # {label.owner}")
     return "\n".join(text)

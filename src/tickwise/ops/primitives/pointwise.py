@@ -162,7 +162,7 @@ def _if_larger(ops: Composites, g: Any, a: Any, b: Any) -> Any:
 
 
 ADD = _infix("add", "+", _same, _same, aten=())
-SUB = _infix("sub", "-", _same, _opposite, aten=())
+_infix("sub", "-", _same, _opposite, aten=())
 MUL = _infix(
     "mul",
     "*",

@@ -23,10 +23,7 @@ class Attention(CpuKernel):
 
     name, header = "attention", "attention.h"
     operand_names = ("query", "keys", "values", "first", "stop")
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Attend)
+    primitive = Attend
 
     @classmethod
     def misfits(cls, call: Call) -> list[Place]:

@@ -54,10 +54,7 @@ class DenseTiles(CpuKernel):
     columns_outside: bool  # the outer loop walks the larger operand, so that the other stays cached
     prefetch_bytes: int
     name, header, operand_names = "dense", "dense.h", ("input", "weights")
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Dense)
+    primitive = Dense
 
     @classmethod
     def misfits(cls, call: Call) -> list[Place]:

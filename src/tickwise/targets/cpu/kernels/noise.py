@@ -11,10 +11,7 @@ class SplitMix(CpuKernel):
     """`seed[item, row, 2]` gives `output[item, row, count]`."""
 
     name, header, operand_names = "noise", "noise.h", ("seed",)
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Noise)
+    primitive = Noise
 
     def render(self, c: Writer, call: Call) -> None:
         (seed,), out = call.operands, call.result

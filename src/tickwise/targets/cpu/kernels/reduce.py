@@ -58,10 +58,7 @@ class _Reduction:
 @dataclass(frozen=True)
 class _Reducing(CpuKernel):
     operand_names = ("input", "factor")
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Reduce)
+    primitive = Reduce
 
     def split(self, call: Call, target: Target) -> Split | None:
         return Split.longest(call, range(max(2, len(call.result.shape) - 1)))
@@ -129,20 +126,16 @@ class AcrossLanes(_Reducing):
         @contextlib.contextmanager
         def each_sum() -> Iterator[tuple[str, Index, Number]]:
             with c.unrolled("v", count) as v, c.unrolled("r", height) as r:
-                index = [
-                    (outer, axes[:-1]),
-                    (row + r, axes[-1:]),
-                    (column + v * c.lanes, (self.axis,)),
-                ]
+                across = column + v * c.lanes, (self.axis,)
+                index = [(outer, axes[:-1]), (row + r, axes[-1:]), across]
                 yield f"totals[{r}][{v}]", index, c.lanes_in(width, v)
 
         c.line(f"tw_vec totals[{height}][{count}];")
         with each_sum() as (total, _, _):
             c.line(f"{total} = tw_splat({identity});")
         with own.over(c, own.taps) as taps, each_sum() as (total, index, used):
-            c.line(
-                f"{total} = tw_{combine}({total}, {own.term(c, [*index, *taps], self.axis, used)});"
-            )
+            term = own.term(c, [*index, *taps], self.axis, used)
+            c.line(f"{total} = tw_{combine}({total}, {term});")
         with each_sum() as (total, index, used):
             tails.on_lanes(c, own.tail, index, self.axis, used, (own.output, total))
 

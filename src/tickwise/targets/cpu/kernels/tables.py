@@ -21,10 +21,7 @@ class TakeRows(CpuKernel):
 
     lane_axes: tuple[int, int] | None  # of the table and of the result, if it copies vectors
     name, operand_names = "take", ("table", "indices")
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Take)
+    primitive = Take
 
     @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
@@ -48,14 +45,11 @@ class TakeRows(CpuKernel):
                 (Expr("(found ? entry : 0)"), [2]),
             ]
             for at, width in c.tiles("at", table.size(rest), c.lanes if self.lane_axes else 1):
-                source, to = (
-                    [*row, (at, rest)],
-                    [(pick, picks), (at, range(len(picks), len(out.shape)))],
-                )
+                source = [*row, (at, rest)]
+                to = [(pick, picks), (at, range(len(picks), len(out.shape)))]
                 if self.lane_axes is None:
-                    c.line(
-                        f"{c.element(out, to)} = found ? {c.element(table, source)} : {missing};"
-                    )
+                    value = c.element(table, source)
+                    c.line(f"{c.element(out, to)} = found ? {value} : {missing};")
                 else:
                     value = c.load(table, source, self.lane_axes[0], width)
                     c.store(
@@ -70,10 +64,7 @@ class PutRows(CpuKernel):
     loops: Runs  # over the rest, as axes of the values
     on_lanes: bool  # whether the last of them goes a vector at a time
     name, operand_names = "put", ("table", "indices", "values")
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Put)
+    primitive = Put
 
     @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
@@ -117,10 +108,7 @@ class PutRows(CpuKernel):
 
 class Heapsort(CpuKernel):
     name, header, operand_names = "argsort", "argsort.h", ("keys",)
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return call.head is not None and isinstance(call.head.op, Argsort)
+    primitive = Argsort
 
     @classmethod
     def misfits(cls, call: Call) -> list[Place]:

@@ -72,11 +72,8 @@ def choose(target: Target, product: Product) -> Tile:
 
     shapes = [(vectors, 1) for vectors in range(min(vectors_for(1), _MOST_VECTORS), 0, -1)]
     for fold in (2, 4, 8, 16) if product.contiguous else ():  # a folded tile spans all outputs
-        if (
-            fold <= target.lanes
-            and product.depth % fold == 0
-            and vectors_for(fold) <= _MOST_VECTORS
-        ):
+        fits = fold <= target.lanes and vectors_for(fold) <= _MOST_VECTORS
+        if fits and product.depth % fold == 0:
             shapes.append((vectors_for(fold), fold))
     candidates = [
         Tile(rows, vectors, fold)
