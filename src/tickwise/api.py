@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from tickwise import pipeline
+from tickwise.errors import only_our_errors
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.build import Options, frame_count
@@ -43,5 +44,6 @@ def compile(
     """
     options = Options.checked(chunk, backend, device, sample_rate)
     max_length = frame_count("max_length", max_length)
-    imported = pipeline.to_model(model, example, time_dim, max_length, inputs, outputs)
-    return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))
+    with only_our_errors():
+        imported = pipeline.to_model(model, example, time_dim, max_length, inputs, outputs)
+        return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

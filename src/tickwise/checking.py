@@ -67,8 +67,8 @@ def _offline(
         return offline(model, example, options)
     import torch
 
-    from tickwise.importers.torch.capture import rehearsal
     from tickwise.importers.torch.example import Example as TorchExample
+    from tickwise.importers.torch.rehearsal import rehearsal
 
     module = model if isinstance(model, torch.nn.Module) else model.module()
 

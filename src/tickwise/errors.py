@@ -1,6 +1,7 @@
 """The errors that tickwise raises, and the blockers that a refusal lists."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 
@@ -61,3 +62,20 @@ def refuse(blockers: Sequence[Blocker]) -> Error:
     lines = list(dict.fromkeys(f"  - {blocker}" for blocker in blockers))
     count = "1 blocker" if len(lines) == 1 else f"{len(lines)} blockers"
     return kind("\n".join([f"cannot stream this model, {count}:", *lines]))
+
+
+@contextlib.contextmanager
+def only_our_errors() -> Iterator[None]:
+    """Around a compile, whose callers catch `Error`. The cause stays attached."""
+    try:
+        yield
+    except Error:
+        raise
+    except Refusal as refusal:
+        raise refusal.kind(f"the model {refusal}.") from refusal
+    except MemoryError as cause:
+        raise OutOfMemory("no memory to compile this model; try a smaller `max_length`") from cause
+    except Exception as cause:
+        raise Unsupported(
+            f"tickwise failed on this model: {cause!r:.300}. Fix: please report it."
+        ) from cause

@@ -3,9 +3,11 @@
 Nothing here may add a guard to a trace, which would then be blamed on this file.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -92,15 +94,36 @@ def is_known(condition: Any) -> bool:
 
 def guards_of_tensor(x: Any) -> list[Any] | None:
     """The growing list of its trace's guards; None unless it is a tensor with traced sizes."""
-    is_fake = isinstance(x, torch._subclasses.FakeTensor)
-    return x.fake_mode.shape_env.guards if is_fake and x.fake_mode.shape_env else None
-
-
-def guards_of_number(symbolic: Any) -> Any:
-    """The same list, from a traced number."""
-    return symbolic.node.shape_env.guards
+    return x.fake_mode.shape_env.guards if is_fake(x) and x.fake_mode.shape_env else None
 
 
 def place_of_guard(guard: Any) -> Any:
     """The innermost stack frame outside the tracer."""
     return guard.sloc.framework_loc
+
+
+def is_fake(x: Any) -> bool:
+    """Whether it is a tensor of a trace."""
+    return isinstance(x, torch._subclasses.FakeTensor)
+
+
+def has_value(fake: Any) -> bool:
+    """Whether the tracer knows it all the same, as it does for a literal."""
+    return fake.constant is not None
+
+
+def without_solving_guards() -> contextlib.AbstractContextManager[Any]:
+    """Export solves its guards only to suggest fixes, and SymPy gives up on some."""
+    from torch.fx.experimental.symbolic_shapes import DimConstraints
+
+    return mock.patch.object(DimConstraints, "solve", lambda _: None)
+
+
+@contextlib.contextmanager
+def unwinding_transforms() -> Iterator[None]:
+    """A trace that fails within `vmap` would leave every later call in it."""
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        yield
+    finally:
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)

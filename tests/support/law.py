@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tickwise as tw
-from tickwise.importers.torch.capture import rehearsal
+from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.targets.torch.engine import TorchEngine
 
 

@@ -63,7 +63,7 @@ def first_accepted(
     """The first of some examples, each with its time axis, that the model takes."""
     import torch
 
-    from tickwise.importers.torch.capture import rehearsal
+    from tickwise.importers.torch.rehearsal import rehearsal
 
     module = model if isinstance(model, torch.nn.Module) else model.module()
     for example, time_dim in candidates:

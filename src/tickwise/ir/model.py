@@ -57,6 +57,7 @@ class Model:
     limit: Limit | None
     remembers_all: bool  # attends to the whole past, up to the limit
     pack: Callable[[Sequence[Any]], Any] | None  # rebuilds nested outputs; None for a bare tensor
+    turning_points: tuple[int, ...] = ()  # values of T just beyond each guard; not stored in files
 
     def __str__(self) -> str:
         ports = [("takes", x) for x in self.inputs] + [("gives", y) for y in self.outputs]

@@ -110,10 +110,14 @@ def current() -> Builder:
     return _CURRENT.get()
 
 
+def current_if_any() -> Builder | None:
+    return _CURRENT.get(None)
+
+
 def weight(value: np.ndarray | float, name: str = "") -> Tensor:
     """A constant. Without a `name`, it takes that of the array that it is a view of."""
     value = np.asarray(value)  # indexing can leave a NumPy scalar
-    if (builder := _CURRENT.get(None)) is not None:
+    if (builder := current_if_any()) is not None:
         if name:
             builder.name(value, name)
         name = builder.name_of(value)

@@ -23,8 +23,8 @@ from tickwise.continual.container import Conditional, Sequential
 from tickwise.continual.convert import continual
 from tickwise.continual.module import CoModule
 from tickwise.errors import BadInput, NotStreamable, Unsupported
-from tickwise.importers.torch.capture import rehearsal
 from tickwise.importers.torch.example import Example
+from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.runtime.program import Program
 from tickwise.torch_private import CONTENTS
 

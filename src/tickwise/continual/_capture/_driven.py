@@ -17,7 +17,7 @@ from tickwise.continual._base._layers import has_frames
 from tickwise.continual._base._timing import due, paced
 from tickwise.continual.module import CoModule
 from tickwise.errors import BadInput, CaptureError
-from tickwise.importers.torch.capture import rehearsal
+from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
 from tickwise.torch_private import CONTENTS, UNSAVED_BUFFERS, OwnTitle

@@ -2,46 +2,95 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tickwise.errors import CaptureError, Error
-from tickwise.importers.torch.blame import LENGTH_FIX
-from tickwise.importers.torch.capture import capture
+from tickwise.errors import Error
+from tickwise.importers.torch.blame import frozen_length
+from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.example import Example
-from tickwise.importers.torch.guards import Prober
+from tickwise.importers.torch.guards import Branches, Prover
 from tickwise.importers.torch.lower import lower
+from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir.model import Model
+
+_LONGER_EXAMPLES = (4, 32)
+_SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
 
 
 def import_model(
     model: Any, example: Any, time_dim: int | Sequence[int | None], max_length: int | None
 ) -> Model:
-    inputs = Example.of(model, example, time_dim)
+    with torch.no_grad(), torch.random.fork_rng([]):
+        inputs = Example.of(model, example, time_dim)
+        max_total = max_length and max_length // inputs.rates[0]
+        if not isinstance(model, torch.nn.Module):
+            return _proved(of_exported(model, inputs), None, inputs.total, max_total)
+        tracer, errors = Tracer(model), []
+        for traced in _candidates(tracer, inputs):
+            try:
+                return _proved(traced, tracer, inputs.total, max_total)
+            except Error as error:
+                errors.append(error)
+                if not (isinstance(error, Branches) or traced.frozen):
+                    break
+        raise errors[0]
+
+
+def _candidates(tracer: Tracer, example: Example) -> Iterator[Capture]:
+    """Traces that may hold for all lengths, the likeliest first."""
     try:
-        return _import(model, inputs, max_length)
-    except CaptureError as error:
-        if LENGTH_FIX not in str(error):
+        first = _within_one_block(tracer, example)
+    except Failed as failure:
+        raise failure.error from failure.error.__cause__
+    total, calls = first.example.total, 2 * first.calls + _SPARE_CALLS
+
+    def longer() -> Iterator[Capture]:
+        for factor in _LONGER_EXAMPLES:
+            if not first.excluding(total * factor):
+                return
+            with contextlib.suppress(Failed):
+                traced = tracer.trace(example.resized(total * factor), calls)
+                if not traced.excluding(2 * total * factor):
+                    yield traced
+                    return
+
+    # Export treats a size of 1 as a constant, so a short example can freeze a sound model.
+    is_too_short = any(not guard.is_branch for guard in first.excluding(4 * total))
+    yield from longer() if is_too_short else ()
+    yield first
+    with contextlib.suppress(Failed):  # a branch such as `if padding > 0` may cover both its sides
+        yield from () if first.frozen else [tracer.trace(example.resized(total + 1), calls)]
+    yield from () if is_too_short else longer()
+
+
+def _within_one_block(tracer: Tracer, example: Example) -> Capture:
+    try:
+        return tracer.trace(example)
+    except Failed as failure:
+        if failure.pin is None or (total := int(example.total * failure.pin.block)) < 2:
             raise
-        # A branch such as `if padding > 0` may hold for every length, once it is taken.
-        with contextlib.suppress(CaptureError):
-            return _import(model, inputs.resized(inputs.total + 1), max_length)
+        return tracer.trace(example.resized(total))
+
+
+def _proved(traced: Capture, tracer: Tracer | None, total: int, max_total: int | None) -> Model:
+    if traced.frozen:
+        lines = [g.line for g in traced.guards if g.line and g.condition.is_Equality]
+        raise frozen_length(traced.name, lines[-1] if lines else "", is_exported=tracer is None)
+    try:
+        imported = lower(traced, max_total)
+    except Error:
+        # A trace that holds only near the example's length shows blockers that are not there.
+        if traced.excluding(4 * traced.example.total) and not traced.changes_state:
+            Prover(traced, tracer, total).limit(None, max_total)
         raise
-
-
-def _import(model: Any, inputs: Example, max_length: int | None) -> Model:
-    max_total = max_length and max_length // inputs.rates[0]
-    with torch.no_grad():
-        captured = capture(model, inputs)
-        try:
-            imported = lower(captured, max_total)
-        except Error:
-            # A trace that holds only near the example's length shows blockers that are not there.
-            if captured.excludes(4 * captured.example.total) and not captured.changes_state:
-                Prober(captured, inputs.total).limit(None, max_total)
-            raise
-        prober = Prober(captured, inputs.total, [y.frames or 0 for y in imported.graph.outputs])
-        limit, shortest = prober.limit(imported.limit, max_total), prober.shortest()
-    return dataclasses.replace(imported, requirements=shortest + imported.requirements, limit=limit)
+    prover = Prover(traced, tracer, total, [y.frames or 0 for y in imported.graph.outputs])
+    limit, shortest = prover.limit(imported.limit, max_total), prover.shortest()
+    return dataclasses.replace(
+        imported,
+        requirements=shortest + imported.requirements,
+        limit=limit,
+        turning_points=tuple(prover.visited),
+    )

@@ -1,36 +1,54 @@
 """Points at the user's line behind a node, a guard or a failed trace."""
 
+import contextlib
+import os
 import re
+import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 
 from tickwise.errors import CaptureError
-from tickwise.importers.torch.watching import LOOP
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]), "<")
+_PACKAGES = [Path(package.__file__ or "").parent for package in (torch, sympy)]
+_LIBRARIES = (
+    *(f"{folder}{os.sep}" for folder in (*_PACKAGES, Path(__file__).parents[2])),
+    contextlib.__file__,
+    "<eval_with_key",
+    "<frozen",
+)
+_LOOP = re.compile(r"\bfor\b.*\bin\b|\bunbind\(")  # it only picks the advice
 LENGTH_FIX = (
     "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
     "avoid `if`, `range()` and fixed sizes on it"
 )
-_LOOP_FIX = (
-    "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask. "
-    "For a loop over long blocks, give an example that fits in one"
-)
+_LOOP_FIX = "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask"
 
 
 def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
 
-def users_place(stack: Sequence[Any]) -> tuple[str, str]:
+def users_frames() -> list[FrameType]:
+    """Those of the model that is being traced, innermost first."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is torch.export.export.__code__:
+            break
+        frames += [frame] * is_users(frame.f_code.co_filename)
+    return frames
+
+
+def users_line(stack: Sequence[Any]) -> str:
     for frame in reversed(stack):
         if isinstance(frame, traceback.FrameSummary) and is_users(frame.filename):
-            return _describe(frame.filename, frame.lineno, frame.line), frame.filename
-    return "", ""
+            return _describe(frame.filename, frame.lineno, frame.line)
+    return ""
 
 
 def _describe(filename: str, line: object, code: str | None) -> str:
@@ -45,15 +63,16 @@ def user_line(node: torch.fx.Node) -> str:
     return next((_describe(*frame) for frame in reversed(frames) if is_users(frame[0])), "")
 
 
-def failure(model: torch.nn.Module, cause: Exception) -> Exception:
+def failure(model: torch.nn.Module, cause: Exception) -> CaptureError:
     paths = {id(module): path for path, module in model.named_modules()}
     place = type(model).__name__
-    line = ""
+    users = ""
     for frame, number in traceback.walk_tb(cause.__traceback__):
         place = paths.get(id(frame.f_locals.get("self"))) or place
-        if is_users(frame.f_code.co_filename) and "contextlib" not in frame.f_code.co_filename:
+        if is_users(frame.f_code.co_filename):
             code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
-            line = f" at {_describe(frame.f_code.co_filename, number, code)}"
+            users = _describe(frame.f_code.co_filename, number, code)
+    line = f" at {users}" * bool(users)
     reason = (str(cause).strip().splitlines() or [""])[0][:300]
     if "numpy.object_" in reason:
         return CaptureError(
@@ -65,18 +84,24 @@ def failure(model: torch.nn.Module, cause: Exception) -> Exception:
             "returns tensors alone, as in `model(x, use_cache=False).logits`."
         )
     if "DataDependent" in type(cause).__name__:
-        return CaptureError(
-            f"{place} decides in Python on a tensor's values{line}. "
-            "Fix: use `torch.where` instead of `if`, and keep sizes as Python ints, not tensors."
-        )
+        return decides_on_values(place, users)
     return CaptureError(
         f"{place} could not be traced{line}: {type(cause).__name__}: {reason}. "
         "Fix: make sure that `model(example)` runs and that `torch.export` accepts the model."
     )
 
 
-def frozen_length(name: str, line: str, fix: str) -> CaptureError:
-    fix = _LOOP_FIX if LOOP.search(line) else f"check `time_dim`. {fix}"
+def decides_on_values(place: str, line: str) -> CaptureError:
+    return CaptureError(
+        f"{place} decides in Python on a tensor's values{f' at {line}' * bool(line)}. "
+        "Fix: use `torch.where` instead of `if`, and keep sizes as Python ints, not tensors."
+    )
+
+
+def frozen_length(name: str, line: str, is_exported: bool = False) -> CaptureError:
+    fix = "Export it with `Dim.DYNAMIC` on time, or pass the module itself"
+    fix = f"check `time_dim`. {fix if is_exported else LENGTH_FIX}"
+    fix = _LOOP_FIX if _LOOP.search(line) else fix
     where = f" at {line}" * bool(line)
     return CaptureError(
         f"{name} only works for the example's length: the trace froze it{where}. Fix: {fix}."

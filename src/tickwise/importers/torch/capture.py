@@ -1,46 +1,28 @@
-"""Traces a module with torch.export, with time left open."""
+"""A trace of a model, with time left open, and the conditions under which it holds."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import io
-import logging
-import math
-import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
 
-from tickwise.errors import BadInput, CaptureError
-from tickwise.importers.torch.blame import LENGTH_FIX, failure, frozen_length, is_users, users_place
+from tickwise.errors import BadInput
+from tickwise.importers.torch.conditions import Guard
 from tickwise.importers.torch.example import Example
-from tickwise.importers.torch.pinning import PINNING_CALL, symbolic_builtins
-from tickwise.importers.torch.scalars import following_scalars
-from tickwise.importers.torch.substitutes import Substitutes, masks_taken_as_given
-from tickwise.importers.torch.symbols import on_arrays
-from tickwise.importers.torch.watching import LoopOverTime, Watch
+from tickwise.importers.torch.rehearsal import quietly
 from tickwise.ir import TIME, Size
-from tickwise.torch_private import expression, guards_of_tensor, place_of_guard, schema
+from tickwise.torch_private import expression, guards_of_tensor, schema
 
-_LONGER_EXAMPLES = (4, 32)
-_SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
-
-
-@dataclass(frozen=True)
-class Guard:
-    """A condition on the length that held while tracing."""
-
-    condition: Any
-    line: str
-    filename: str = ""
+_BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 @dataclass(frozen=True)
@@ -49,16 +31,37 @@ class Capture:
     original: Callable[..., Any]
     example: Example
     name: str
-    callers: Mapping[Any, Sequence[traceback.FrameSummary]] = field(default_factory=dict)
-    calls: int = 0  # of torch functions, while tracing
+    seen: Sequence[Guard] = ()  # while tracing
+    calls: int = 0  # of torch functions
+    path: Sequence[Hashable] = ()  # where the model's own Python made those calls, and branched
+    repeats: bool = False  # whether its loop over blocks would go on alike for longer inputs
 
     @cached_property
-    def user_inputs(self) -> list[torch.fx.Node]:
+    def user_inputs(self) -> list[Node]:
         specs = self.exported.graph_signature.input_specs
         nodes = self.exported.graph.find_nodes(op="placeholder")
         return [
             n for n, spec in zip(nodes, specs, strict=True) if spec.kind is InputKind.USER_INPUT
         ]
+
+    @cached_property
+    def results(self) -> list[tuple[Any, Any]]:
+        """Each of the graph's outputs, with what the signature says of it."""
+        (output,) = self.exported.graph.find_nodes(op="output")
+        return [*zip(output.args[0], self.exported.graph_signature.output_specs, strict=True)]
+
+    @cached_property
+    def user_results(self) -> list[Any]:
+        return [y for y, spec in self.results if spec.kind is OutputKind.USER_OUTPUT]
+
+    @cached_property
+    def needed(self) -> list[Node]:
+        """The nodes that the user's results depend on, in their order."""
+        found = {y for y in self.user_results if isinstance(y, Node)}
+        for node in reversed(self.exported.graph.nodes):
+            if node in found and not self.is_size(node):
+                found.update(node.all_input_nodes)
+        return [node for node in self.exported.graph.nodes if node in found]
 
     @cached_property
     def weights(self) -> dict[str, tuple[str, Any]]:
@@ -90,172 +93,108 @@ class Capture:
 
     @cached_property
     def guards(self) -> list[Guard]:
-        guards = [
-            Guard(g.expr, *users_place(self.callers.get(g.expr) or [place_of_guard(g)]))
-            for g in guards_of_tensor(self.user_inputs[0].meta["val"]) or ()
-        ]
+        guards = list(self.seen)
         for symbol, bounds in self.exported.range_constraints.items():
-            guards.append(
-                Guard(
-                    symbol >= max(int(bounds.lower), 2) if bounds.lower.is_Integer else symbol >= 2,
-                    "",
-                )
-            )
-            if bounds.upper.is_Integer:
-                guards.append(Guard(symbol <= bounds.upper, ""))
-        return guards
+            if symbol.free_symbols <= self.symbols.keys():
+                lower = int(bounds.lower) if bounds.lower.is_Integer else 2
+                guards.append(Guard(symbol >= max(lower, 2), self.symbols))
+                if bounds.upper.is_Integer:
+                    guards.append(Guard(symbol <= bounds.upper, self.symbols))
+        return [*guards, Guard.only(self.example.total)] if self.frozen else guards
 
-    def broken(self, guard: Guard, totals: np.ndarray) -> np.ndarray:
-        """Those of `totals` for which a guard does not hold, as far as can be told."""
-        try:
-            return np.asarray(
-                totals[~on_arrays(guard.condition, self.symbols, totals).astype(bool)]
-            )
-        except KeyError:
-            return totals[:0]
+    def is_size(self, node: Node) -> bool:
+        """Whether it follows from the length alone, whatever tensor it was read off."""
+        value = node.meta.get("val")
+        if not isinstance(value, torch.SymInt):
+            return False
+        return bool(expression(value).free_symbols <= self.symbols.keys())
 
     @property
     def frozen(self) -> bool:
         return any(isinstance(size, int) or expression(size).is_number for size in self.time_sizes)
 
-    def excludes(self, total: int) -> bool:
-        """Whether the trace rules out every length from `total` to twice that."""
-        nearby = np.arange(total, 2 * total)
-        return self.frozen or any(len(self.broken(g, nearby)) == total for g in self.guards)
+    def excluding(self, total: int) -> list[Guard]:
+        """The guards that rule out every length from `total` to twice that."""
+        nearby = np.linspace(total, 2 * total - 1, min(total, 4099), dtype=int)
+        return [guard for guard in self.guards if not guard.holds(nearby).any()]
 
     @property
     def changes_state(self) -> bool:
         return bool(self.exported.graph_signature.buffers_to_mutate)
 
 
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """torch.export warns, logs and prints partial graphs; our errors say what matters."""
-    logger = logging.getLogger("torch")
-    before = logger.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
-
-
-@contextlib.contextmanager
-def rehearsal(model: Any) -> Iterator[None]:
-    """For running the user's model on inputs of our choosing: what it stores is put back."""
-    own = [vars(module) for module in model.modules()]
-    containers = [*own, *(v for each in own for v in each.values() if isinstance(v, list | dict))]
-    saved = [(container, copy.copy(container)) for container in containers]
-    try:
-        # oneDNN crashes the process on some very short inputs.
-        with quietly(), torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
-            yield
-    finally:
-        for container, before in saved:
-            if _contents(container) != _contents(before):
-                container.clear()
-                (container.update if isinstance(container, dict) else container.extend)(before)
-
-
-def _contents(container: Any) -> list[int]:
-    return list(
-        map(id, [*container, *container.values()] if isinstance(container, dict) else container)
-    )
-
-
-def _functional(exported: ExportedProgram) -> ExportedProgram:
-    """Without in-place ops, whose effect on views the graph does not show."""
-    schemas = (schema(node.target) for node in exported.graph.nodes)
-    if any(found is not None and found.is_mutable for found in schemas):
+def flat_and_functional(exported: ExportedProgram) -> ExportedProgram:
+    """Without blocks, and without in-place ops, whose effect on views the graph does not show."""
+    modules = (m for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+    nodes = [node for module in modules for node in module.graph.nodes]
+    if any(_is_block(node) for node in nodes):
+        exported = _without_blocks(exported)
+    if any(getattr(schema(node.target), "is_mutable", False) for node in nodes):
         exported = exported.run_decompositions({})
     return exported
 
 
-def _trace_once(
-    model: torch.nn.Module, example: Example, files: set[str], most_calls: float
-) -> Capture:
-    shapes: Any = torch.export.ShapesCollection()
-    inputs = tuple(x.clone() for x in example.tensors)
-    for x, axis in zip(inputs, example.time_axes, strict=True):
-        if axis is not None:
-            shapes[x] = {axis: Dim.AUTO}  # lets a frozen trace finish, so that its cause is known
-    try:
-        with rehearsal(model):
-            with (
-                Watch(is_users, most_calls) as watch,
-                Substitutes(),
-                masks_taken_as_given(model),
-                following_scalars(model) as callers,
-                symbolic_builtins(model, files),
-            ):
-                exported = torch.export.export(model, inputs, dynamic_shapes=shapes, strict=False)
-            traced = Capture(exported, model, example, type(model).__name__, watch.places | callers)
-            functional = Capture(
-                _functional(exported), model, example, traced.name, {}, watch.calls
-            )
-    except LoopOverTime as loop:
-        if loop.place.filename not in files:  # it may have one round, given a symbolic `range`
-            return _trace_once(model, example, files | {loop.place.filename}, most_calls)
-        raise frozen_length(
-            type(model).__name__, users_place([loop.place])[0], LENGTH_FIX
-        ) from None
-    except Exception as cause:  # user code can raise anything
-        raise failure(model, cause) from cause
-    vars(functional)["guards"] = traced.guards
-    return functional
+def _is_block(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") in _BLOCKS
 
 
-def _trace(model: torch.nn.Module, example: Example, most_calls: float = math.inf) -> Capture:
-    """Tries again, for as long as a builtin in yet another file pins the length."""
-    files: set[str] = set()
-    traced = _trace_once(model, example, files, most_calls)
-    while more := {g.filename for g in traced.guards if PINNING_CALL.search(g.line)} - files:
-        files |= more
-        try:
-            traced = _trace_once(model, example, files, most_calls)
-        except CaptureError:
-            break
-    return traced
+def _without_blocks(exported: ExportedProgram) -> ExportedProgram:
+    """Grad mode changes no value. Where autocast does, the dtypes show it, and its block stays."""
+    module, signature = copy.deepcopy((exported.graph_module, exported.graph_signature))
+    graph = module.graph
+    bodies = {n: getattr(module, str(n.target)) for n in graph.find_nodes(op="get_attr")}
+    for node in graph.nodes:  # this reaches nested blocks, which are inserted after their parent
+        if not _is_block(node):
+            continue
+        start = next(at for at, arg in enumerate(node.args) if isinstance(arg, Node))
+        body, operands = bodies[node.args[start]], node.args[start + 1 :]
+        dtypes = (getattr(inner.meta.get("val"), "dtype", None) for inner in body.graph.nodes)
+        if node.target.__name__ == "wrap_with_autocast" and node.args[2] and node.args[1] in dtypes:
+            continue
+        copies = dict(zip(body.graph.find_nodes(op="placeholder"), operands, strict=True))
+        with graph.inserting_before(node.next):
+            results = graph.graph_copy(body.graph, copies)
+        for inner in body.graph.find_nodes(op="get_attr"):
+            name = copies[inner].target = f"{node.name}_{inner.target}"
+            bodies[copies[inner]] = getattr(body, inner.target)
+            setattr(module, name, bodies[copies[inner]])
+        for user in list(node.users):
+            assert user.target is operator.getitem
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
+    for node in (node for node in bodies if not node.users):
+        graph.erase_node(node)
+    outputs = graph.find_nodes(op="output")[0].args[0]
+    for y, spec in zip(outputs, signature.output_specs, strict=True):
+        spec.arg.name = y.name if isinstance(y, Node) else spec.arg.name
+    module.delete_all_unused_submodules()
+    return ExportedProgram(
+        module,
+        graph,
+        signature,
+        exported.state_dict,
+        exported.range_constraints,
+        exported.module_call_graph,
+        constants=exported.constants,
+    )
 
 
-def _from_module(model: torch.nn.Module, example: Example) -> Capture:
-    first = _trace(model, example)
-    # Export treats a size of 1 as a constant, so a short example can freeze a sound model.
-    for factor in _LONGER_EXAMPLES:
-        total = example.total * factor
-        if not first.excludes(total):
-            break
-        with contextlib.suppress(CaptureError):
-            longer = _trace(model, example.resized(total), 2 * first.calls + _SPARE_CALLS)
-            if not longer.excludes(2 * total):
-                return longer
-    return first
-
-
-def capture(model: torch.nn.Module | ExportedProgram, example: Example) -> Capture:
-    if isinstance(model, torch.nn.Module):
-        traced, fix = _from_module(model, example), LENGTH_FIX
-    else:
-        with quietly():
-            traced = Capture(_functional(model), model.module(), example, "the exported program")
-        fix = "Export it with `Dim.DYNAMIC` on time, or pass the module itself"
-        _check_matches(traced)
-    if traced.frozen:
-        lines = [g.line for g in traced.guards if g.line and g.condition.is_Equality]
-        raise frozen_length(traced.name, lines[-1] if lines else "", fix)
-    return traced
-
-
-def _check_matches(traced: Capture) -> None:
+def of_exported(exported: ExportedProgram, example: Example) -> Capture:
+    with quietly():
+        traced = Capture(
+            flat_and_functional(exported), exported.module(), example, "the exported program"
+        )
     values = [node.meta["val"] for node in traced.user_inputs]
     expected = [
         tuple(n if isinstance(n, int) else None for n in getattr(x, "shape", ())) for x in values
     ]
-    given = [tuple(x.shape) for x in traced.example.tensors]
+    given = [tuple(x.shape) for x in example.tensors]
     if [len(shape) for shape in expected] != [len(shape) for shape in given] or any(
         size not in (None, actual)
         for shapes in zip(expected, given, strict=True)
         for size, actual in zip(*shapes, strict=True)
     ):
         raise BadInput(f"the exported program takes inputs of shapes {expected}, got {given}")
+    seen = [Guard(guard.expr, traced.symbols) for guard in guards_of_tensor(values[0]) or ()]
+    return Capture(traced.exported, traced.original, example, traced.name, seen)

@@ -11,6 +11,7 @@ import torch
 from tickwise.errors import BadInput
 from tickwise.importers.example import Example as ArrayExample
 from tickwise.importers.example import TimeDims
+from tickwise.importers.torch.rehearsal import rehearsal
 
 
 class Example(ArrayExample):
@@ -25,7 +26,15 @@ class Example(ArrayExample):
         given = example if isinstance(example, tuple | list) else (example,)
         state = model.state_dict() if isinstance(model, torch.nn.Module) else model.state_dict
         weights = [w for w in state.values() if torch.is_tensor(w) and w.is_floating_point()]
-        return cls.along([_as_input(x, weights) for x in given], time_dim)
+        tensors = [_as_input(x, weights) for x in given]
+        is_wide = any(x.dtype == torch.float64 for x in tensors)
+        if (
+            is_wide
+            and all(w.dtype != torch.float64 for w in weights)
+            and not _takes(model, tensors)
+        ):
+            tensors = [x.float() if x.dtype == torch.float64 else x for x in tensors]
+        return cls.along(tensors, time_dim)
 
     @staticmethod
     def _noise_for(x: Any, random: np.random.Generator) -> Any:
@@ -36,6 +45,20 @@ class Example(ArrayExample):
         return x.clone(memory_format=torch.contiguous_format)
 
 
+def _takes(model: Any, tensors: Sequence[torch.Tensor]) -> bool:
+    """NumPy makes float64 by default. Only a model that rejects that is given float32."""
+    if not isinstance(model, torch.nn.Module):
+        inputs = model.graph.find_nodes(op="placeholder")
+        return any(getattr(x.meta.get("val"), "dtype", None) == torch.float64 for x in inputs)
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        with torch.no_grad(), rehearsal(model):
+            torch.func.functional_call(model, buffers, tuple(x.clone() for x in tensors))
+    except Exception:  # user code can raise anything
+        return False
+    return True
+
+
 def _as_input(x: Any, weights: Sequence[torch.Tensor]) -> torch.Tensor:
     if not isinstance(x, np.ndarray | torch.Tensor):
         raise BadInput(
@@ -43,7 +66,5 @@ def _as_input(x: Any, weights: Sequence[torch.Tensor]) -> torch.Tensor:
             "wrap the model in a module that supplies its other arguments"
         )
     tensor = x.detach() if isinstance(x, torch.Tensor) else torch.from_numpy(x.copy())
-    if tensor.dtype == torch.float64 and all(w.dtype != torch.float64 for w in weights):
-        tensor = tensor.float()
     device = weights[0].device if weights else tensor.device
     return tensor.to(device).clone(memory_format=torch.contiguous_format)

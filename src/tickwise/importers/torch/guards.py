@@ -1,125 +1,208 @@
-"""Finds the lengths for which a trace is not the model.
+"""Finds the lengths for which a trace is the model.
 
-A trace holds under conditions on the length. Most are harmless, and some hide a Python branch.
-Running both the model and the trace where a condition fails tells which is which.
+A trace holds under guards on the length. Beyond a guard, the model is traced again and the graphs
+are compared. Running both on data can only show that they differ, never that they are the same.
 """
 
+import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import sympy
 import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError
 from tickwise.importers.torch.blame import LENGTH_FIX
-from tickwise.importers.torch.capture import Capture, Guard, rehearsal
+from tickwise.importers.torch.capture import Capture
+from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
+from tickwise.importers.torch.pinning import MOST_ROUNDS
+from tickwise.importers.torch.rehearsal import rehearsal
+from tickwise.importers.torch.sameness import compute_the_same
+from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir import TIME, Size, length
 from tickwise.ir.model import Limit, Requirement, leaves
 
 _MOST_PROBED_ELEMENTS = 1 << 23
+_MOST_TRACES = 12  # on each side of the example
+_MOST_RUNS = 200
 
 
-@dataclass(frozen=True)
-class Prober:
+class Branches(CaptureError):
+    """The trace of another example may yet hold for all lengths."""
+
+
+class _Outcome(enum.Enum):
+    NO_RESULT = enum.auto()  # the model raises, so no stream can be wrong
+    AGREES = enum.auto()
+    DIFFERS = enum.auto()
+
+
+@dataclass
+class Prover:
     traced: Capture
-    example_total: int  # the user's own, which may be shorter than the traced one
+    tracer: Tracer | None  # an exported program has no other paths
+    example_total: int  # the user's own, which the trace must cover
     output_lengths: Sequence[Size] = ()
+    visited: list[int] = field(default_factory=list)  # a length beyond each guard
+    _covered: list[Region] = field(default_factory=list)
+    _traces: int = 0
 
     def limit(self, limit: Limit | None, max_total: int | None = None) -> Limit | None:
-        """The longest stream for which the trace is known to be right."""
+        """The longest stream for which the trace is proved."""
         traced, own = self.traced, self.traced.example.total
         elements = max(x.numel() for x in traced.example.tensors)
-        affordable = max(_MOST_PROBED_ELEMENTS * own // elements, 4 * own)
-        for total, guard in sorted(self._nearest(longer=True).items()):
+        affordable = max(_MOST_PROBED_ELEMENTS * own // elements, 4 * own, self.example_total)
+        self._traces = 0
+        if (end := horizon(traced.guards)) is not None and (limit is None or end < limit.total):
+            limit = Limit(max(end, own), f"{traced.name} may take another path for longer inputs")
+        while (total := self._next(traced.guards, longer=True)) is not None:
             if limit is not None and total > limit.total:
                 break
-            if total > affordable:
+            guard = self._broken(total)[0]
+            if total > affordable or len(self.visited) > _MOST_RUNS:
                 return Limit(total - 1, f"the trace of {traced.name} assumes {guard.condition}")
-            if self._differs(total):
-                if max_total is None or total <= max_total:
-                    raise self._branches(total, guard.line)
-                return Limit(total - 1, f"{traced.name} takes another path for longer inputs")
+            outcome = self._run(total)
+            if outcome is not _Outcome.DIFFERS and self._cover(total, outcome):
+                self.visited.append(total)
+                continue
+            # A path that only seems the same bounds the stream, unless short inputs take it too.
+            later = deciding(traced.guards, total)
+            returns = inside(traced.guards, later[later > total]).any()
+            is_refused = outcome is _Outcome.DIFFERS or returns
+            if total <= self.example_total or (is_refused and total <= (max_total or total)):
+                raise self._branches(total, guard.line)
+            where = f" at {guard.line}" * bool(guard.line)
+            return Limit(total - 1, f"{traced.name} takes another path for longer inputs{where}")
         return limit
 
     def shortest(self) -> tuple[Requirement, ...]:
         """Where the model takes another path for short inputs, the need for a longer one."""
-        traced, guards = self.traced, self._nearest(longer=False)
-        if self._differs(traced.example.total):
+        traced, wrong = self.traced, self._longest_that_differs()
+        branches, self._traces = [guard for guard in traced.guards if guard.is_branch], 0
+        while (total := self._next(branches, longer=False)) is not None and total > wrong:
+            outcome = self._run(total)
+            if outcome is _Outcome.DIFFERS or not self._cover(total, outcome):
+                wrong = total
+        if not wrong:
+            return ()
+        line = next((guard.line for guard in self._broken(wrong) if guard.line), "")
+        if wrong >= self.example_total:
+            raise self._branches(wrong, line)
+        frames, where = (wrong + 1) * traced.example.rates[0], f" at {line}" * bool(line)
+        need = f"at least {frames} frames: it treats shorter inputs differently{where}"
+        return (Requirement(TIME - wrong - 1, traced.name, need),)
+
+    def _next(self, guards: Region, longer: bool) -> int | None:
+        """The length nearest to the traced one that nothing covers yet."""
+        own, regions = self.traced.example.total, [guards, *self._covered]
+        totals = deciding([guard for region in regions for guard in region], own)
+        totals = totals[totals > own] if longer else totals[totals < own][::-1]
+        for region in regions:
+            totals = totals[~inside(region, totals)]
+        return int(totals[0]) if len(totals) else None
+
+    def _broken(self, total: int) -> list[Guard]:
+        return [guard for guard in self.traced.guards if not guard.holds(np.array([total]))[0]]
+
+    def _cover(self, total: int, outcome: _Outcome) -> bool:
+        """Tries to prove the trace for this length, and for all that take the same path."""
+        traced, broken = self.traced, self._broken(total)
+        branches = [guard for guard in traced.guards if guard.is_branch]
+        keeps_path = not any(guard.is_branch for guard in broken)
+        if self.tracer is None or (keeps_path and outcome is _Outcome.NO_RESULT):
+            self._covered.append([*branches, *(guard.negated() for guard in broken)])
+            return True
+        self._traces += 1
+        if self._traces > _MOST_TRACES:
+            return False
+        try:
+            calls = (MOST_ROUNDS + 1) * traced.calls + 1000
+            other = self.tracer.trace(traced.example.resized(total), calls, MOST_ROUNDS)
+        except Failed as failure:
+            if outcome is _Outcome.NO_RESULT:
+                self._covered.append([Guard.only(total)] if failure.pin else failure.guards)
+            return outcome is _Outcome.NO_RESULT
+        region = other.guards
+        totals = deciding([*traced.guards, *region], total)
+        totals = totals[inside(region, totals) & ~inside(traced.guards, totals)]
+        if (keeps_path and other.path == traced.path) or compute_the_same(other, traced, totals):
+            repeats = other.repeats and len(totals) > 1
+            self._covered.append(_with_more_rounds(other, traced) if repeats else region)
+        elif outcome is _Outcome.NO_RESULT:  # tracing does not notice all that a kernel rejects
+            self._covered.append([Guard.only(total)])
+        else:
+            return False
+        return True
+
+    def _longest_that_differs(self) -> int:
+        """Among the inputs so short that a shape rule of torch's changes; 0 if there is none."""
+        traced, own = self.traced, self.traced.example.total
+        if self._run(own) is _Outcome.DIFFERS:
             raise CaptureError(
                 f"{traced.name} gives other results than its own trace. "
                 "Fix: keep no state between calls, and take the same path while being exported."
             )
-        ladder = {2**power for power in range(max(guards, default=0).bit_length())}
-        right = traced.example.total
-        for wrong in sorted(ladder | set(guards), reverse=True):
-            if self._differs(wrong):
+        totals = deciding(traced.guards, own)
+        totals = totals[totals < own]
+        edges = {int(n) for guard in traced.guards for n in totals[~guard.holds(totals)][-1:]}
+        ladder, right = {2**power for power in range(max(edges, default=0).bit_length())}, own
+        for wrong in sorted(ladder | edges, reverse=True):
+            if self._run(wrong) is _Outcome.DIFFERS:
                 break
             right = wrong
         else:
-            return ()
+            return 0
         while right - wrong > 1:
             middle = (right + wrong) // 2
-            wrong, right = (middle, right) if self._differs(middle) else (wrong, middle)
-        line = guards[wrong].line if wrong in guards else ""
-        if wrong >= self.example_total:
-            raise self._branches(wrong, line)
-        frames, where = right * traced.example.rates[0], f" at {line}" * bool(line)
-        need = f"at least {frames} frames: it treats shorter inputs differently{where}"
-        return (Requirement(TIME - right, traced.name, need),)
+            differs = self._run(middle) is _Outcome.DIFFERS
+            wrong, right = (middle, right) if differs else (wrong, middle)
+        return wrong
 
-    def _nearest(self, longer: bool) -> dict[int, Guard]:
-        """For each guard, the lengths closest to the traced one at which it fails."""
-        traced, own = self.traced, self.traced.example.total
-        found: dict[int, Guard] = {}
-        for guard in sorted(traced.guards, key=lambda guard: not guard.line):
-            near = [
-                int(abs(number)) // rate + step
-                for number in guard.condition.atoms(sympy.Integer)
-                for rate in {1, *traced.example.rates}
-                for step in (-1, 0, 1)
-                if abs(number) < 2**40
-            ]
-            totals = np.concatenate([np.arange(2 * own + 4096), 2 ** np.arange(31), near])
-            broken = traced.broken(guard, np.unique(totals[totals > 0]).astype(int))
-            for total in broken[broken > own][:2] if longer else broken[broken < own][-1:]:
-                found.setdefault(int(total), guard)
-        return found
-
-    def _differs(self, total: int) -> bool:
-        traced = self.traced
+    def _run(self, total: int) -> _Outcome:
+        traced, is_short = self.traced, total < self.example_total
         try:
-            with rehearsal(traced.original):
+            with rehearsal(traced.original, is_short):
                 expected = leaves(traced.original(*traced.example.resized(total).tensors))
-        except Exception:  # the model has no answer for this length, so none can be wrong
-            return False
+        except Exception:
+            return _Outcome.NO_RESULT
         sizes = [length.value_at(size, total) for size in self.output_lengths]
         if sizes and max(sizes) <= 0 and not any(y.numel() for y in expected):
-            return False
+            return _Outcome.NO_RESULT
         try:
-            for found, y in zip(self._run_trace(total), expected, strict=True):
+            for found, y in zip(self._run_trace(total, is_short), expected, strict=True):
                 peak = float(y.double().nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
                 torch.testing.assert_close(found, y, rtol=0, atol=2e-5 * peak, equal_nan=True)
         except Exception:
-            return True
-        return False
+            return _Outcome.DIFFERS
+        return _Outcome.AGREES
 
-    def _run_trace(self, total: int) -> list[Any]:
+    def _run_trace(self, total: int, is_short: bool) -> list[Any]:
         traced, exported = self.traced, self.traced.exported
         given = dict(zip(traced.user_inputs, traced.example.resized(total).tensors, strict=True))
         nodes = exported.graph.find_nodes(op="placeholder")
-        with rehearsal(exported.graph_module):
+        with rehearsal(exported.graph_module, is_short):
             results = exported.graph_module(
                 *(given[n] if n in given else traced.weights[n.name][1] for n in nodes)
             )
         pairs = zip(results, exported.graph_signature.output_specs, strict=True)
         return leaves([y for y, spec in pairs if spec.kind is OutputKind.USER_OUTPUT])
 
-    def _branches(self, total: int, line: str) -> CaptureError:
+    def _branches(self, total: int, line: str) -> Branches:
         example, where = self.traced.example, f" at {line}" * bool(line)
-        return CaptureError(
+        return Branches(
             f"{self.traced.name} takes another path for {total * example.rates[0]} frames than "
             f"for {example.total * example.rates[0]}{where}. Fix: {LENGTH_FIX}."
         )
+
+
+def _with_more_rounds(traced: Capture, first: Capture) -> Region:
+    """Without the guards that only say that its last round is the last."""
+    total = traced.example.total
+    ends = traced.excluding(4 * total)
+    totals = deciding(ends, total)
+    beyond = totals[(totals > total) & ~inside(ends, totals)][:1] + 1
+    kept = [guard for guard in traced.guards if guard not in ends or guard.holds(beyond).all()]
+    kept += [guard for guard in first.guards if guard.holds(np.array([total]))[0]]
+    return [*kept, Guard.from_on(total)]

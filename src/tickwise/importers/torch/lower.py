@@ -23,12 +23,14 @@ from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
 from tickwise.ops.composites.attention.masks import PairMask, uniform_value
 from tickwise.ops.composites.attention.relative import RelativeScores
+from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.elementwise.complex import Complex, as_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.torch_private import expression, schema
 
+_HARMLESS = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -69,20 +71,17 @@ class _Lowering:
                 self.names[node], self.known[node] = self.traced.weights[node.name]
 
     def user_results(self) -> list[Any]:
-        exported, results = self.traced.exported, []
-        for result, spec in zip(
-            _results(exported.graph), exported.graph_signature.output_specs, strict=True
-        ):
-            if spec.kind is OutputKind.USER_OUTPUT:
-                results.append(result)
-            elif spec.kind is not OutputKind.USER_INPUT_MUTATION:
+        """A buffer that is only written, such as a count of calls, changes no result."""
+        traced, read = self.traced, {self.names.get(node) for node in self.traced.needed}
+        for _, spec in traced.results:
+            if spec.kind not in _HARMLESS and spec.target in read:
                 module, _, name = str(spec.target).rpartition(".")
                 refusal = not_streamable(
                     "changes its own state on every call",
                     "call `model.eval()` if it is in train mode, and remove hand-written caches",
                 )
-                self.blockers.append(Blocker(module or self.traced.name, f"`{name}`", refusal))
-        return results
+                self.blockers.append(Blocker(module or traced.name, f"`{name}`", refusal))
+        return traced.user_results
 
     def lower_graph(self, graph: torch.fx.Graph, results: Sequence[Any]) -> None:
         needed = {result for result in results if isinstance(result, Node)}
@@ -137,8 +136,8 @@ class _Lowering:
             self.reads_data.discard(node)
         elif _reads_back_assignment(node):
             self.alias(node, sources[0].args[1])
-        elif name in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
-            self.inline(node)
+        elif name == "wrap_with_autocast":  # the blocks that change no value are gone
+            raise unsupported(f"computes in {node.args[1]}", "take it out of `autocast`")
         elif not aten.is_random(node.target) and all(
             source in self.known and not isinstance(self.known[source], Length)
             for source in sources
@@ -221,17 +220,6 @@ class _Lowering:
             and any(isinstance(self.size_of(n), Length) for n in source.meta["val"].shape[-1:])
         }
 
-    def inline(self, node: Node) -> None:
-        """Lower the body of a `torch.no_grad()` or `autocast` block in place."""
-        start = next(i for i, arg in enumerate(node.args) if isinstance(arg, Node))
-        body: torch.fx.Graph = self.known[node.args[start]].graph  # type: ignore[index]
-        for inner, outer in zip(
-            body.find_nodes(op="placeholder"), node.args[start + 1 :], strict=True
-        ):
-            self.alias(inner, outer)
-        self.lower_graph(body, _results(body))
-        self.values[node] = [self.operand(result, node) for result in _results(body)]
-
     def alias(self, node: Node, source: Any) -> None:
         for table in (self.known, self.names, self.values):
             if source in table:
@@ -303,10 +291,6 @@ def _reads_back_assignment(node: Node) -> bool:
     )
 
 
-def _results(graph: torch.fx.Graph) -> list[Any]:
-    return list(graph.find_nodes(op="output")[0].args[0])
-
-
 def _copied(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
@@ -318,6 +302,8 @@ def _like_offline(value: Any, example: Any) -> Any:
     """The value in the dtype that it has offline, and checked against the shape that it has."""
     if isinstance(value, list):
         return [_like_offline(*pair) for pair in zip(value, example, strict=False)]
+    if isinstance(value, Scores) and example.dtype not in (torch.float32, torch.float64):
+        raise unsupported(f"rounds attention scores to {example.dtype}", "keep them in float32")
     if not isinstance(value, Array | Complex):
         return value
     sizes = zip(value.shape, example.shape, strict=True)

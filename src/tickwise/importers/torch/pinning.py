@@ -1,19 +1,15 @@
 """Stand-ins for the builtins that would pin a traced length, by making a plain number of it."""
 
 import contextlib
-import re
-import sys
-import traceback
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from tickwise.importers.torch.watching import LoopOverTime, grows
+from tickwise.importers.torch.watching import Watch, grows
 from tickwise.torch_private import expression
 
-PINNING_CALL = re.compile(r"\b(int|float|len|range)\(")
+MOST_ROUNDS = 3  # of a loop over blocks: a first, a typical and a last one
 
 
 def _keeping_symbols(kind: type, convert: Callable[[Any], Any]) -> type:
@@ -35,47 +31,46 @@ def _len(x: Any) -> Any:
     return x.shape[0] if isinstance(x, torch.Tensor) and x.ndim else len(x)
 
 
-class _RangeType(type):
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, range)
+class Builtins:
+    """A loop over long blocks, which only bounds memory, is traced with a few rounds."""
 
-    def __call__(cls, *args: Any) -> range:
-        """A loop over long blocks, which only bounds memory, has one round for short inputs."""
+    def __init__(self, watch: Watch, most_rounds: int) -> None:
+        self.watch, self.most_rounds = watch, most_rounds
+        self.rounds: dict[int, int] = {}  # of each such loop, by its step
+
+    def _range(self, *args: Any) -> range:
         match args:
-            case (int(start), torch.SymInt() as stop, int(step)) if start < stop <= start + step:
-                return range(start, start + 1, step)
+            case (int(start), torch.SymInt() as stop, int(step)) if step > 1 and start < stop:
+                for rounds in range(1, self.most_rounds + 1):
+                    if stop <= start + rounds * step:
+                        self.rounds[step] = min(self.rounds.get(step, rounds), rounds)
+                        return range(start, start + rounds * step, step)
+                raise self.watch.stop(step / int(expression(stop).subs(self.watch.sizes)))
         rounds = args[1] - args[0] if len(args) > 1 else args[0]
-        if isinstance(rounds, torch.SymInt) and grows(abs(expression(rounds))):
-            raise LoopOverTime(traceback.extract_stack(limit=2)[0])
+        if isinstance(rounds, torch.SymInt) and grows(expression(rounds)):
+            raise self.watch.stop()
         return range(*args)
 
+    def stand_ins(self) -> dict[str, Any]:
+        class Range(type):
+            def __instancecheck__(cls, value: Any) -> bool:
+                return isinstance(value, range)
 
-_STAND_INS = {
-    "int": _keeping_symbols(int, torch.sym_int),
-    "float": _keeping_symbols(float, torch.sym_float),
-    "len": _len,
-    "range": _RangeType("range", (), {}),
-}
+            __call__ = staticmethod(self._range)
+
+        return {
+            "int": _keeping_symbols(int, torch.sym_int),
+            "float": _keeping_symbols(float, torch.sym_float),
+            "len": _len,
+            "range": Range("range", (), {}),
+        }
 
 
 @contextlib.contextmanager
-def symbolic_builtins(model: torch.nn.Module, files: set[str]) -> Iterator[None]:
-    """Shadows the builtins in the code of these files."""
-    if not files:
-        yield
-        return
-    namespaces = [
-        (vars(module).get("__file__"), vars(module))
-        for module in list(sys.modules.values())
-        if hasattr(module, "__dict__")
-    ]
-    for module in model.modules():  # code in a notebook, or run from a path, is in no such module
-        for function in (type(module).forward, *vars(module).values()):
-            if isinstance(function, types.FunctionType):
-                namespaces.append((function.__code__.co_filename, function.__globals__))
+def shadowing(namespaces: Iterable[dict[str, Any]], stand_ins: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
-        for names in (names for filename, names in namespaces if filename in files):
-            for name in _STAND_INS.keys() - names.keys():
-                names[name] = _STAND_INS[name]
+        for names in namespaces:
+            for name in stand_ins.keys() - names.keys():
+                names[name] = stand_ins[name]
                 restore.callback(names.pop, name)
         yield

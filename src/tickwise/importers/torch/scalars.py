@@ -1,16 +1,11 @@
 """Follows sizes that a model computes in tensors, whose values a trace would otherwise not know."""
 
 import contextlib
-import linecache
 import math
 import operator
-import re
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +13,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from tickwise.torch_private import expression, guards_of_number, write_count
+from tickwise.importers.torch.answers import Answers
+from tickwise.torch_private import expression, has_value, is_fake, write_count
 
 
 @dataclass(frozen=True)
@@ -89,12 +85,9 @@ _MAKE_FROM_SIZES = ("zeros", "ones", "empty", "arange")
 
 
 @contextlib.contextmanager
-def following_scalars(model: torch.nn.Module) -> Iterator[dict[Any, traceback.StackSummary]]:
-    """Yields the calls behind the guards that it adds, which the tracer would blame on this file.
-
-    The mode starts within the tracer's own, which would turn such sizes into unknowns first.
-    """
-    mode = _KnownScalars()
+def following_scalars(model: torch.nn.Module, answers: Answers) -> Iterator[None]:
+    """The mode starts within the tracer's own, which would turn such sizes into unknowns first."""
+    mode = _KnownScalars(answers)
     stored = [
         (module, name, value.item())
         for module in model.modules()
@@ -112,24 +105,16 @@ def following_scalars(model: torch.nn.Module) -> Iterator[dict[Any, traceback.St
             model.register_forward_pre_hook(enter),
             model.register_forward_hook(lambda *_: call.close(), always_call=True),
         ):
-            yield mode.callers
+            yield
 
 
 class _KnownScalars(TorchFunctionMode):
     """Computes the value beside each traced op on known numbers, in case it becomes a size."""
 
-    def __init__(self) -> None:
+    def __init__(self, answers: Answers) -> None:
         super().__init__()
         self.known: dict[int, tuple[Tensor, int, Any]] = {}
-        self.callers: dict[Any, traceback.StackSummary] = {}
-
-    def pinned(self, kind: type, value: Any) -> Any:
-        if not isinstance(value, torch.SymInt | torch.SymBool):
-            return kind(value)
-        guards = guards_of_number(value)
-        before, plain = len(guards), kind(value)
-        self.callers.update({guard.expr: traceback.extract_stack() for guard in guards[before:]})
-        return plain
+        self.answers = answers
 
     def note(self, x: Tensor, number: Any) -> None:
         self.known[id(x)] = x, write_count(x), number
@@ -154,17 +139,13 @@ class _KnownScalars(TorchFunctionMode):
         return number.top if isinstance(number, _Ratio) and not x.is_floating_point() else x
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, options = getattr(func, "__name__", ""), kwargs or {}
         if name in _IN_PYTHON and (number := self.in_python(name, args[0])) is not None:
             return number
-        if name == "__bool__" and (passing := _asserted(sys._getframe(1))) is not None:
-            return passing
+        if name in ("__bool__", "__format__") and is_fake(args[0]) and not has_value(args[0]):
+            return self.answers.next() if name == "__bool__" else "tensor"
         if name in _TAKE_SIZES or name in _MAKE_FROM_SIZES:
             data = args[: int(name in _TAKE_SIZES)]
             sizes: Any = map_aggregate((tuple(args[len(data) :]), options), self.as_size)
@@ -185,11 +166,11 @@ class _KnownScalars(TorchFunctionMode):
         if number is None or (name == "tolist" and x.ndim):
             return None
         if not isinstance(number, _Ratio):
-            return self.pinned(bool, number) if name in ("item", "__bool__") else None
+            return bool(number) if name in ("item", "__bool__") else None
         if name == "__bool__":
-            return self.pinned(bool, number.top != 0)
+            return bool(number.top != 0)
         if name in ("__int__", "__index__"):
-            return self.pinned(int, number.trunc().top)
+            return int(number.trunc().top)
         return number.top / number.bottom if x.is_floating_point() else number.top
 
     def evaluate(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -226,10 +207,3 @@ def _quotient(x: Any) -> _Ratio | None:
 def _is_scalar(x: Tensor) -> bool:
     wide = x.dtype in (torch.int64, torch.int32, torch.float32, torch.float64, torch.bool)
     return wide and all(isinstance(size, int) and size == 1 for size in x.shape)
-
-
-def _asserted(caller: FrameType) -> bool | None:
-    """What a tensor must be to pass an `assert`. Where it is not, the model has no result."""
-    line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-    found = re.fullmatch(r"\s*assert\b( not\b)?[^;]*", line)
-    return None if found is None else not found[1]

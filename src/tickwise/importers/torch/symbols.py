@@ -9,9 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable
+from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Length, Size, length
+from tickwise.ops.builder import current_if_any
 
+_MOST_TRIED = 1 << 22
+_ROUNDING = ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling")
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -56,7 +59,7 @@ def on_arrays(expr: Any, symbols: Mapping[Any, Size], totals: np.ndarray) -> Any
 
 
 def as_size(expr: Any, symbols: Mapping[Any, Size]) -> Size:
-    numerator, denominator = _as_ratio(expr, symbols)
+    numerator, denominator = as_ratio(expr, symbols)
     if denominator != 1:
         raise _not_a_length(expr)
     return numerator
@@ -69,14 +72,16 @@ def _not_a_length(expr: Any) -> Exception:
     )
 
 
-def _as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
+def as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
     if expr in symbols:
         return symbols[expr], 1
     if expr.is_number:
-        return Fraction(int(expr) if expr.is_Integer else float(expr)).as_integer_ratio()
-    ratios = [_as_ratio(arg, symbols) for arg in expr.args]
+        return (int(expr), 1) if expr.is_Integer else _meant(expr).as_integer_ratio()
+    ratios = [as_ratio(arg, symbols) for arg in expr.args]
     scale = math.lcm(*(denominator for _, denominator in ratios))
     parts = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    if type(expr).__name__ in _ROUNDING and _is_inexact(expr.args[0]):
+        _check_rounding(expr, symbols, parts[0], scale)
     match type(expr).__name__, parts:
         case ("Add", _):
             return sum(parts), scale
@@ -101,6 +106,47 @@ def _as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
         case ("TruncToInt", [a]):
             return length.maximum(a, 0) // scale - length.maximum(-a, 0) // scale, 1
     return _as_constant(expr, symbols), 1
+
+
+def _meant(number: Any) -> Fraction:
+    """The simple fraction that a float stands for, such as 1/10 for 0.1."""
+    fraction = Fraction(float(number)).limit_denominator(1 << 20)
+    if not math.isclose(fraction, float(number), rel_tol=1e-14):
+        raise _not_a_length(number)
+    return fraction
+
+
+def _is_inexact(expr: Any, is_scaled: bool = False) -> bool:
+    """Whether floats may put a whole number on the wrong side. One division alone never does."""
+    kind = type(expr).__name__
+    if expr.is_number or kind in _ROUNDING or expr.is_integer:
+        return bool(expr.is_number and _meant(expr) != Fraction(float(expr)))
+    floats = [arg for arg in expr.args if not arg.is_number and not arg.is_integer]
+    factors = [_meant(arg) for arg in expr.args if arg.is_number]
+    rounds = any((f.numerator * f.denominator).bit_count() > 1 for f in factors)
+    if kind in ("IntTrueDiv", "FloatTrueDiv") and rounds and is_scaled:
+        return True
+    is_scaled |= len(floats) > 1 or (rounds and kind != "Add")
+    return any(_is_inexact(arg, is_scaled) for arg in expr.args)
+
+
+def _check_rounding(expr: Any, symbols: Mapping[Any, Size], top: Size, bottom: int) -> None:
+    """Tries the lengths at which the exact value is whole, and bounds the stream to those tried."""
+    if not isinstance(top, Length):
+        return
+    period = top.period * bottom
+    whole = np.arange(1, top.settled + period + 1)
+    whole = whole[length.values(top, whole) % bottom == 0]
+    rounds = max(_MOST_TRIED // max(len(whole), 1), 1)
+    totals = (whole + period * np.arange(rounds)[:, None]).ravel()
+    wrong = totals[on_arrays(expr, symbols, totals) != length.values(top, totals) // bottom]
+    if len(wrong):
+        raise unsupported(
+            f"computes a size in floats, which round to another for T = {wrong.min()} ({expr})",
+            "compute it in integers, as in `n * 100 // 16000`",
+        )
+    if (builder := current_if_any()) is not None:
+        builder.bound_total(period * rounds, f"{builder.source} computes a size in floats")
 
 
 def _as_constant(expr: Any, symbols: Mapping[Any, Size]) -> int:

@@ -1,81 +1,143 @@
-"""Watches a trace as it grows, since one that unrolls a loop over time can take hours."""
+"""Watches a trace as it grows: what the model's Python decides, and what freezes the length."""
 
-import re
+import contextlib
+import math
+import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tickwise.importers.torch.answers import Answers
+from tickwise.importers.torch.blame import is_users, users_frames
+from tickwise.importers.torch.rehearsal import Caches
 from tickwise.torch_private import expression, guards_of_tensor, place_of_guard
 
-LOOP = re.compile(r"\bfor\b.*\bin\b|\bunbind\(")
-_FEW_ROUNDS = 8
+_FEW_FRAMES = 8  # fixing a size to no more than this may only mean that the example is short
 _LONG = 1 << 24
+_STAND_INS = tuple(str(Path(__file__).with_name(name)) for name in ("pinning.py", "scalars.py"))
+_CONVERSIONS = {
+    torch.SymBool: ("__bool__", "__int__"),
+    torch.SymInt: ("__int__", "__index__"),
+    torch.SymFloat: ("__bool__", "__float__"),
+}
 
 
-class LoopOverTime(Exception):
-    def __init__(self, place: traceback.FrameSummary) -> None:
-        self.place = place
+class Pinned(Exception):
+    """The trace can only be right for the example's length. One that went on could take hours."""
+
+    def __init__(self, frames: Sequence[FrameType], block: float) -> None:
+        self.place = _place(frames)
+        self.namespace = frames[0].f_globals if frames else None
+        self.block = block  # in a loop over blocks of frames: the share of the input in one
+
+
+def _place(frames: Sequence[FrameType]) -> Sequence[traceback.FrameSummary]:
+    return traceback.extract_stack(frames[0], limit=1) if frames else ()
 
 
 def grows(size: Any) -> bool:
     """Whether a SymPy size follows the length, unlike a remainder or a constant in disguise."""
     late = size.subs(dict.fromkeys(size.free_symbols, _LONG))
-    return bool(late.is_number and late > _LONG**0.5)
-
-
-def _fixed_count(condition: Any) -> int:
-    """The number to which a guard fixes a size that grows with the length, else 0."""
-    is_fixed = condition.is_Equality and condition.rhs.is_Integer and grows(condition.lhs)
-    return int(condition.rhs) if is_fixed else 0
+    return bool(late.is_number and abs(late) > _LONG**0.5)
 
 
 class Watch(TorchFunctionMode):
-    """Counts calls, and finds the user's line behind each guard that fixes a size."""
-
-    def __init__(self, is_users: Callable[[str], bool], most_calls: float) -> None:
+    def __init__(
+        self, answers: Answers, caches: Caches, most_calls: float, shadowed: Container[int]
+    ) -> None:
+        """`shadowed` has the ids of the namespaces whose builtins keep sizes symbolic."""
         super().__init__()
-        self.is_users, self.most_calls = is_users, most_calls
-        self.calls = self.seen = 0
-        self.guards: Sequence[Any] | None = None
-        self.places: dict[Any, list[traceback.FrameSummary]] = {}
+        self.shadowed = shadowed
+        self.answers, self.caches, self.most_calls = answers, caches, most_calls
+        self.calls = self._read = 0
+        self.guards: Sequence[Any] = ()
+        self.sizes: dict[Any, int] = {}  # each symbol's value in the example
+        self.places: dict[Any, Sequence[traceback.FrameSummary]] = {}  # of conditions
+        self.branches: list[Any] = []  # the conditions that the model's own Python relied on
+        self.path: list[Hashable] = []
+        self.pinned: Pinned | None = None  # kept, since the model may catch it
+
+    def start(self, inputs: Sequence[torch.Tensor], example: Sequence[torch.Tensor]) -> None:
+        for x, actual in zip(inputs, example, strict=True):
+            if (guards := guards_of_tensor(x)) is not None:
+                self.guards = guards
+            pairs = zip(x.shape, actual.shape, strict=True)
+            self.sizes |= {expression(a): b for a, b in pairs if isinstance(a, torch.SymInt)}
+
+    def stop(self, block: float = 0) -> Pinned:
+        self.pinned = self.pinned or Pinned(users_frames(), block)
+        return self.pinned
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self.guards is None and args:
-            self.guards = guards_of_tensor(args[0])
-        self.read_guards(in_call=False)
         self.calls += 1
         if self.calls > self.most_calls:
-            raise RuntimeError("the trace grows with the length")
+            raise self.stop()
+        frames = users_frames()
+        self.caches.remember((f.f_globals for f in frames), is_users)  # before they store a result
+        if frames and self.path[-1:] != [place := (frames[0].f_code, frames[0].f_lasti)]:
+            self.path.append(place)
+        self._read_guards(in_call=False)
         if func in (torch.unbind, torch.Tensor.unbind) and args:  # itself slow on a long input
             size = args[0].shape[args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)]
             if isinstance(size, torch.SymInt) and grows(expression(size)):
-                for place in self.innermost(traceback.extract_stack()):
-                    raise LoopOverTime(place)
+                raise self.stop()
         result = func(*args, **(kwargs or {}))
-        self.read_guards(in_call=True)
+        self._read_guards(in_call=True)
         return result
 
-    def innermost(self, stack: Sequence[Any]) -> list[traceback.FrameSummary]:
-        """The last frame of the user's code, if there is one."""
-        frames = (frame for frame in stack if isinstance(frame, traceback.FrameSummary))
-        return [frame for frame in frames if self.is_users(frame.filename)][-1:]
+    def _read_guards(self, in_call: bool) -> None:
+        for guard in self.guards[self._read :]:
+            self._read += 1
+            condition = guard.expr
+            place = _place(users_frames()) if in_call else [place_of_guard(guard)]
+            self.places.setdefault(condition, place)
+            is_fixed = in_call and condition.is_Equality and condition.rhs.is_Integer
+            is_fixed = is_fixed and condition.rhs > _FEW_FRAMES and grows(condition.lhs)
+            if is_fixed and self.most_calls == math.inf:  # nothing else would stop a loop
+                raise self.stop()
 
-    def read_guards(self, in_call: bool) -> None:
-        for guard in (self.guards or ())[self.seen :]:
-            self.seen += 1
-            if not (count := _fixed_count(guard.expr)):
-                continue
-            stack = traceback.extract_stack() if in_call else [place_of_guard(guard)]
-            for place in self.innermost(stack):
-                self.places[guard.expr] = [place]
-                if count > _FEW_ROUNDS and LOOP.search(place.line or ""):
-                    raise LoopOverTime(place)
+    @contextlib.contextmanager
+    def seeing_branches(self) -> Iterator[None]:
+        """Guards alone do not show them all: torch assumes that no size is 1, and asks nothing."""
+        with contextlib.ExitStack() as patches:
+            for kind, names in _CONVERSIONS.items():
+                for name in names:
+                    watched = self._watched(getattr(kind, name))
+                    patches.enter_context(mock.patch.object(kind, name, watched))
+            yield
+
+    def _watched(self, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def converted(symbolic: Any) -> Any:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            files = (f.f_code.co_filename for f in frames if f.f_globals is not vars(torch))
+            caller, value = next(files, "<"), expression(symbolic)
+            if not (is_users(caller) or caller in _STAND_INS) or not value.free_symbols:
+                return convert(symbolic)
+            is_truth = convert.__name__ == "__bool__" or isinstance(symbolic, torch.SymBool)
+            if not value.free_symbols <= self.sizes.keys():
+                return self.answers.next() if convert.__name__ == "__bool__" else convert(symbolic)
+            users = users_frames()
+            can_shadow = any(id(frame.f_globals) not in self.shadowed for frame in users[:1])
+            if not is_truth and (can_shadow or grows(value)):
+                raise self.stop()
+            before, result = len(self.guards), convert(symbolic)
+            if isinstance(symbolic, torch.SymBool):
+                held = value if result else sympy.Not(value)
+            else:
+                held = sympy.Ne(value, 0) if is_truth and result else sympy.Eq(value, +result)
+            self.branches.append(held)
+            self.path.append(result)
+            place = _place(users)
+            self.places |= dict.fromkeys((held, *(g.expr for g in self.guards[before:])), place)
+            return result
+
+        return converted
