@@ -178,10 +178,27 @@ def test_guards_of_tensor():
     assert torch_private.guards_of_tensor(torch.zeros(1)) is None
 
 
-def test_guards_of_number():
-    assert while_tracing(
-        lambda x: torch_private.guards_of_number(x.shape[0]) is torch_private.guards_of_tensor(x)
+def test_is_fake():
+    assert while_tracing(torch_private.is_fake) and not torch_private.is_fake(torch.zeros(1))
+
+
+def test_has_value():
+    has_value = torch_private.has_value
+    assert while_tracing(lambda x: (has_value(x.sum()), has_value(torch.tensor(2)))) == (
+        False,
+        True,
     )
+
+
+def test_without_solving_guards():
+    with torch_private.without_solving_guards():
+        assert while_tracing(lambda x: bool(x.shape[0] // 2 - x.shape[0] // 2 // 2 * 2 == 0))
+
+
+def test_unwinding_transforms():
+    with torch_private.unwinding_transforms():
+        torch._C._functorch._vmap_increment_nesting(2, "error")
+    assert torch.randn(1).shape == (1,)
 
 
 def test_place_of_guard():

@@ -114,6 +114,15 @@ def current_if_any() -> Builder | None:
     return _CURRENT.get(None)
 
 
+def bound_to_sample(total: int) -> int:
+    """Ends every stream at this T, or where it has to end anyway, and returns that."""
+    builder = current()
+    cause = f"the positions that {builder.source} computes are only checked that far"
+    builder.bound_total(min(total, builder.max_total or total), cause)
+    assert builder.limit is not None
+    return builder.limit.total
+
+
 def weight(value: np.ndarray | float, name: str = "") -> Tensor:
     """A constant. Without a `name`, it takes that of the array that it is a view of."""
     value = np.asarray(value)  # indexing can leave a NumPy scalar

@@ -2,29 +2,28 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tickwise.errors import Refusal
-from tickwise.importers import reach
-from tickwise.importers.onnx import reference
+from tickwise.importers.onnx import formulas, reference
 from tickwise.importers.onnx.call import Call, check, check_size
 from tickwise.importers.onnx.file import Invalid, dtype_of
 from tickwise.importers.onnx.slots import Origin, Slot
 from tickwise.importers.onnx.values import Positional, Sizes
-from tickwise.ir import BOOL, FLOAT, Length, Size, length
-from tickwise.ops.array import Array, length_as_value
+from tickwise.ir import BOOL, FLOAT, Length, length
+from tickwise.ops.array import Array
 from tickwise.ops.composites.attention.masks import PairMask, uniform_value
 from tickwise.ops.composites.attention.relative import RelativeScores
 from tickwise.ops.composites.sliding.windows import filled
+from tickwise.ops.positions import formula
+from tickwise.ops.positions.formula import Formula
+from tickwise.ops.positions.terms import NoFormula
 
-_MOST_PROBES = 4096
-_PROBED_FRAMES = (17, 30, 43)
 _MOVES = "Flatten Gather GatherElements Pad Reshape Slice Squeeze Transpose Unsqueeze".split()
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_DIVISORS = (("Div", 1), ("Mul", 0), ("Mul", 1))
 
 
 def _is_known(slot: Slot) -> bool:
@@ -86,60 +85,38 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
-def _constant(value: Any) -> Any:
-    if not isinstance(value, Sizes):
-        return value
-    numbers = [top.constant if isinstance(top, Length) else top for top in value.tops.flat]
-    return np.array(numbers) // value.bottom
+def _formula(steps: Sequence[Slot], has_queries: bool = False) -> Formula:
+    """The product of the queries and their table is zero, unless it `has_queries`."""
+    found: dict[Slot | None, Any] = {None: None}
+    for step in steps:
+        if _is_known(step) or step.origin is None:
+            if not _is_known(step):
+                raise NoFormula
+            found[step] = formulas.of_known(step.value)
+            continue
+        call, inputs = step.origin.call, step.origin.inputs
+        if any(map(_is_query, inputs)):
+            y = formula.product(formula.queries(call[0].shape, call[0].dtype), found[inputs[1]])
+            found[step] = y if has_queries else formula.full(y.shape, 0, y.dtype)
+            continue
+        try:
+            found[step] = formulas.of_op(call, [found[x] for x in inputs], step.origin.output)
+        except (NoFormula, Refusal):
+            found[step] = _only_its_shape(step, step.origin)
+    result: Formula = found[steps[-1]]
+    return result
 
 
-def _as_step(slot: Slot) -> reach.Step:
-    sources, op = _sources(slot), slot.origin.call.op if slot.origin else ""
-    divisor = 1.0
-    for index, x in enumerate(source.value for source in sources):
-        if isinstance(x, np.ndarray) and x.size == 1 and (op, index) in _DIVISORS:
-            divisor = x.item() if op == "Div" else reach.divisor_of(x.item())
-    constants = [_constant(source.value) for source in sources if _is_known(source)]
-    return reach.Step(slot, sources, constants, op == "Where", divisor)
-
-
-def _lengths_in(value: Any) -> list[Length]:
-    sizes = (
-        value.tops.flat
-        if isinstance(value, Sizes)
-        else value.shape
-        if isinstance(value, Array)
-        else ()
-    )
-    return [size for size in sizes if isinstance(size, Length) and size.rate > 0]
-
-
-def _measure(steps: Sequence[Slot]) -> tuple[tuple[Size, ...], np.dtype[Any]]:
-    """Each axis is fixed, or as long as something that the value was made from."""
-    values = [x for step in reversed(steps) if step.origin for x in step.origin.call.inputs]
-    lengths = dict.fromkeys(size for value in values for size in _lengths_in(value))
-    if not lengths:
-        raise length_as_value()
-    slowest = min(lengths, key=lambda size: size.rate)
-    least = max(length.value_at(slowest, 1), 0)
-    totals = np.array([length.longest_total(slowest, least + n) for n in _PROBED_FRAMES])
-    probes = [_evaluate(steps, total) for total in totals.tolist()]
-    sizes = zip(*(probe.shape for probe in probes), strict=True)
-    return tuple(_fitted(np.array(found), lengths, totals) for found in sizes), probes[0].dtype
-
-
-def _fitted(found: np.ndarray, lengths: Iterable[Length], totals: np.ndarray) -> Size:
-    if not np.ptp(found):
-        return int(found[0])
-    fits = []
-    for size in lengths:
-        own = length.values(size, totals)
-        factor = int(np.ptp(found) // max(np.ptp(own), 1))
-        if not np.ptp(rest := found - factor * own):
-            fits.append((factor != 1 or bool(rest[0]), size * factor + int(rest[0])))
-    if not fits:
-        raise length_as_value()
-    return min(fits, key=lambda fit: fit[0])[1]
+def _only_its_shape(step: Slot, origin: Origin) -> Formula:
+    if isinstance(step.value, Array):
+        return formula.unknown(step.value.shape, step.value.dtype)
+    try:
+        form = reference.result_types(origin.call)[origin.output]
+    except (Refusal, Invalid):
+        form = None
+    if form is None:
+        raise NoFormula
+    return formula.unknown(*form)
 
 
 def by_length(slot: Slot | None) -> PairMask | None:
@@ -179,12 +156,12 @@ def positional(origin: Origin) -> Positional:
         check(set(scores.shape[-2:]) <= {1, frames}, "has scores of positions in a wrong shape")
         return np.broadcast_to(scores, (*scores.shape[:-2], frames, frames))
 
+    scores = functools.partial(_formula, steps, has_queries=True)
     if any(map(_is_query, origin.inputs)):
-        relative = RelativeScores(origin.call[0], origin.call[1].mask.at, arranged)
+        relative = RelativeScores(origin.call[0], origin.call[1].mask.at, arranged, scores)
     elif relative is not None:
-        relative = dataclasses.replace(relative, arranged=arranged)
-    mask = PairMask(at, reach.furthest_reach(map(_as_step, steps)), relative)
-    return Positional(mask, lambda: _measure(steps))
+        relative = dataclasses.replace(relative, arranged=arranged, formula=scores)
+    return Positional(PairMask(at, functools.cache(lambda: _formula(steps)), relative))
 
 
 def padding_mask(call: Call, value: Positional) -> Array | None:
@@ -195,6 +172,5 @@ def padding_mask(call: Call, value: Positional) -> Array | None:
         return None
     if len(timed) != 1:
         return None
-    effort = timed[0].settled + timed[0].period + value.mask.largest_number // 16
-    truth = uniform_value(value.mask, timed[0]) if effort <= _MOST_PROBES else None
+    truth = uniform_value(value.mask, timed[0])
     return None if truth is None else filled(value.shape, truth, BOOL)

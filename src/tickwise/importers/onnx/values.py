@@ -1,8 +1,6 @@
 """The kinds of value that a tensor of an ONNX graph can have, beside constants and `Array`s."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,9 +8,12 @@ import numpy as np
 from tickwise.errors import unsupported
 from tickwise.ir import FLOAT, Size, length
 from tickwise.ir.dtypes import MODEL_DTYPES
+from tickwise.ops.array import length_as_value
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.indexing.shapes import FirstFrames
+from tickwise.ops.positions.formula import Formula
+from tickwise.ops.positions.terms import NoFormula
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,21 @@ class Positional:
     """A value that depends on the length alone and cannot stream. It can still be a mask."""
 
     mask: PairMask
-    measure: Callable[[], tuple[tuple[Size, ...], np.dtype[Any]]]
 
-    @cached_property
-    def _measured(self) -> tuple[tuple[Size, ...], np.dtype[Any]]:
-        return self.measure()
+    @property
+    def _formula(self) -> Formula:
+        try:
+            return self.mask.formula()
+        except NoFormula:
+            raise length_as_value() from None
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return self._measured[0]
+        return self._formula.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._measured[1]
+        return self._formula.dtype
 
 
 @dataclass(frozen=True)

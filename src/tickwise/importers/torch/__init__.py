@@ -58,7 +58,9 @@ def _candidates(tracer: Tracer, example: Example) -> Iterator[Capture]:
                     return
 
     # Export treats a size of 1 as a constant, so a short example can freeze a sound model.
-    is_too_short = any(not guard.is_branch for guard in first.excluding(4 * total))
+    is_too_short = first.frozen or any(
+        guard in first.seen and not guard.is_branch for guard in first.excluding(4 * total)
+    )
     yield from longer() if is_too_short else ()
     yield first
     with contextlib.suppress(Failed):  # a branch such as `if padding > 0` may cover both its sides

@@ -177,6 +177,7 @@ def _without_blocks(exported: ExportedProgram) -> ExportedProgram:
         exported.range_constraints,
         exported.module_call_graph,
         constants=exported.constants,
+        verifiers=exported.verifiers,
     )
 
 

@@ -50,10 +50,9 @@ def _takes(model: Any, tensors: Sequence[torch.Tensor]) -> bool:
     if not isinstance(model, torch.nn.Module):
         inputs = model.graph.find_nodes(op="placeholder")
         return any(getattr(x.meta.get("val"), "dtype", None) == torch.float64 for x in inputs)
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     try:
         with torch.no_grad(), rehearsal(model):
-            torch.func.functional_call(model, buffers, tuple(x.clone() for x in tensors))
+            model(*(x.clone() for x in tensors))
     except Exception:  # user code can raise anything
         return False
     return True

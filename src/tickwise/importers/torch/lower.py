@@ -21,7 +21,8 @@ from tickwise.ir import Length, Size
 from tickwise.ir.model import Model
 from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
-from tickwise.ops.composites.attention.masks import PairMask, uniform_value
+from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, uniform_value
+from tickwise.ops.composites.attention.patterns import read_pattern
 from tickwise.ops.composites.attention.relative import RelativeScores
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.elementwise.complex import Complex, as_complex
@@ -87,7 +88,8 @@ class _Lowering:
         needed = {result for result in results if isinstance(result, Node)}
         for node in reversed(graph.nodes):
             if node in needed:
-                needed.update(node.all_input_nodes)
+                same = _returned_as_it_is(node)
+                needed.update(node.all_input_nodes if same is None else [same])
         for node in graph.nodes:
             if node in needed and node.op == "get_attr":
                 self.known[node] = operator.attrgetter(str(node.target))(graph.owning_module)
@@ -96,6 +98,8 @@ class _Lowering:
 
     def visit(self, node: Node) -> None:
         self.builder.source = self.module_path(node)
+        if (same := _returned_as_it_is(node)) is not None:
+            return self.alias(node, same)
         if self.reads_data.intersection(positional.data_inputs(node)):
             self.reads_data.add(node)
         try:
@@ -105,7 +109,7 @@ class _Lowering:
             blocker = self.blocker(node, refusal)
             if isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
                 self.values[node] = blocker
-            elif node in self.reads_data or aten.is_random(node.target):
+            elif node in self.reads_data or _is_marker(node) or aten.is_random(node.target):
                 self.reads_data.add(node)
                 self.blockers.append(blocker)
                 self.values[node] = self.stand_in(node.meta.get("val"))
@@ -118,7 +122,7 @@ class _Lowering:
         like = self.stand_in(example) if getattr(example, "dtype", None) == torch.bool else None
         if not isinstance(like, Array) or like.time_axis is None:
             return None
-        value = uniform_value(self.recipe(node).mask(), like.frames)
+        value = uniform_value(self.steps(node).mask(), like.frames)
         return None if value is None else filled(like.shape, value, like.dtype)
 
     def evaluate(self, node: Node) -> None:
@@ -136,6 +140,9 @@ class _Lowering:
             self.reads_data.discard(node)
         elif _reads_back_assignment(node):
             self.alias(node, sources[0].args[1])
+        elif name == "called_causal":
+            self.check_causal(sources[0])
+            self.alias(node, sources[0])
         elif name == "wrap_with_autocast":  # the blocks that change no value are gone
             raise unsupported(f"computes in {node.args[1]}", "take it out of `autocast`")
         elif not aten.is_random(node.target) and all(
@@ -148,12 +155,29 @@ class _Lowering:
         elif (product := self.relative_product(node, name)) is not None:
             self.hold_relative(node, product)
         elif node not in self.reads_data and self.has_two_time_axes(example):
-            self.values[node] = self.recipe(node).mask()
+            self.values[node] = self.steps(node).mask()
         else:
             self.values[node] = _like_offline(self.call(node, name, example), example)
 
-    def recipe(self, node: Node, seed: Node | None = None) -> positional.Recipe:
-        return positional.Recipe(node, self.known, self.size_of, seed)
+    def check_causal(self, node: Node) -> None:
+        if node in self.known:
+            mask = self.known[node]
+            is_causal = (mask == torch.full_like(mask, -torch.inf).triu(1)).all()
+        else:
+            frames = self.size_of(node.meta["val"].shape[-1])
+            is_causal = isinstance(frames, Length) and node not in self.reads_data
+            is_causal = is_causal and read_pattern([self.steps(node).mask()], frames).equals(
+                read_pattern([CAUSAL], frames)
+            )
+        if not is_causal:
+            raise unsupported(
+                "passes `is_causal=True` with a mask that may be another, which torch then obeys "
+                "on some paths and ignores on others",
+                "leave `is_causal` out",
+            )
+
+    def steps(self, node: Node, seed: Node | None = None) -> positional.Steps:
+        return positional.Steps(node, self.known, self.size_of, self.traced.example.total, seed)
 
     def relative_product(self, node: Node, name: str) -> Node | None:
         """The product of queries and a table of positions that this node is, or rearranges."""
@@ -172,9 +196,12 @@ class _Lowering:
 
     def hold_relative(self, node: Node, product: Node) -> None:
         query, table = product.all_input_nodes
-        recipe = self.recipe(node, product)
-        scores = RelativeScores(self.values[query], self.recipe(table).run, recipe.run)
-        self.values[node] = PairMask(recipe.run, recipe.largest_number(), scores)
+        steps = self.steps(node, product)
+        entries = self.steps(table)
+        scores = RelativeScores(
+            self.values[query], entries.run, steps.run, lambda: steps.formula(entries.formula())
+        )
+        self.values[node] = PairMask(steps.run, steps.formula, scores)
         self.relative[node] = product
         self.reads_data.discard(node)
 
@@ -211,7 +238,7 @@ class _Lowering:
         elif name in ("add", "baddbmm", "masked_fill", "where"):
             sources = node.args if self.has_two_time_axes(node.meta.get("val")) else ()
         return {
-            source: self.recipe(source).mask()
+            source: self.steps(source).mask()
             for source in sources[: 1 if name == "baddbmm" else None]
             if isinstance(source, Node)
             and source not in self.reads_data
@@ -280,6 +307,19 @@ def _may_be_joined(node: Node, frames: FirstFrames) -> bool:
     """A last frame that extends nothing is blamed where it is taken, not where it is used."""
     uses = {aten.op_name(user.target) for user in node.users}
     return not isinstance(frames, LastFrame) or bool(uses & {"cat", "concat", "repeat", "expand"})
+
+
+def _is_marker(node: Node) -> bool:
+    return aten.op_name(node.target) == "called_causal"
+
+
+def _returned_as_it_is(node: Node) -> Node | None:
+    """A tensor that `broadcast_tensors` gives back, as in a loss, is traced as its result."""
+    source: Any = node.args[0] if node.target is operator.getitem else None
+    if source is None or aten.op_name(source.target) != "broadcast_tensors":
+        return None
+    given: Node = source.args[0][node.args[1]]
+    return given if str(given.meta["val"].shape) == str(node.meta["val"].shape) else None
 
 
 def _reads_back_assignment(node: Node) -> bool:

@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from tickwise.importers import reach
-from tickwise.importers.torch.aten import fill_kind, op_name
+from tickwise.errors import Refusal
+from tickwise.importers.torch import formulas
+from tickwise.importers.torch.aten import fill_kind, named_arguments, numpy_dtype, op_name
 from tickwise.ir import Size, length
 from tickwise.ops.composites.attention.masks import PairMask
+from tickwise.ops.positions import formula
+from tickwise.ops.positions.formula import Formula
+from tickwise.ops.positions.terms import NoFormula
+from tickwise.torch_private import schema
 
 _REARRANGING = """alias clone constant_pad_nd contiguous div gather masked_fill pad permute reshape
     slice squeeze transpose unsqueeze view view_as _unsafe_view""".split()
@@ -28,7 +33,7 @@ def data_inputs(node: Node) -> list[Node]:
     return node.all_input_nodes
 
 
-class Recipe:
+class Steps:
     """The steps that compute a node. `known` holds the constants and lengths among them.
 
     They start over at `seed`, whose value is then given.
@@ -39,9 +44,11 @@ class Recipe:
         node: Node,
         known: Mapping[Node, Any],
         size_of: Callable[[Any], Size],
+        example_total: int,
         seed: Node | None = None,
     ) -> None:
         self.node, self.known, self.size_of, self.seed = node, known, size_of, seed
+        self.example_total = example_total
         needed, waiting = set(), [node]
         while waiting:
             if (step := waiting.pop()) not in needed and step not in known and step is not seed:
@@ -72,35 +79,45 @@ class Recipe:
             empty = torch.empty((), dtype=like.dtype, device=like.device)
             return empty.expand(self.shape(source, total))
 
+        last_reader = {source: step for step in self.steps for source in step.all_input_nodes}
         for step in self.steps:
             args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), value)
             results[step] = step.target(*args, **kwargs)
+            results = {x: y for x, y in results.items() if last_reader.get(x) is not step}
         return np.asarray(results[self.node].cpu().numpy())
 
-    def largest_number(self) -> int:
-        return reach.furthest_reach(map(self.as_step, self.steps))
+    def formula(self, table: Formula | None = None) -> Formula:
+        """The seed is the product of the queries and this table, or else zero."""
+        found: dict[Node, Any] = {}
 
-    def as_step(self, node: Node) -> reach.Step:
-        name, given = op_name(node.target), list[Any]()
-        args: Any = torch.fx.node.map_arg((node.args, node.kwargs), self.known.get)
-        torch.fx.node.map_aggregate(args, given.append)
-        constants = [array for value in given if (array := _as_array(value)) is not None]
-        divisor = 1.0
-        if name in ("floor_divide", "div", "mul") and constants and constants[-1].size == 1:
-            number = abs(constants[-1].item())
-            divisor = reach.divisor_of(number) if name == "mul" else number
-        may_fill = name in ("masked_fill", "where") or fill_kind(name) is not None
-        return reach.Step(node, data_inputs(node), constants, may_fill, divisor)
+        def form(node: Node) -> tuple[list[Size], np.dtype[Any]]:
+            example = node.meta.get("val")
+            try:
+                return [*map(self.size_of, example.shape)], numpy_dtype(example.dtype)  # type: ignore[union-attr]
+            except (Refusal, AttributeError):
+                raise NoFormula from None
+
+        def value(source: Node) -> Any:
+            if source in found or source in self.known:
+                return found[source] if source in found else self.known[source]
+            return formula.unknown(*form(source))
+
+        if self.seed is not None:
+            shape, dtype = form(self.seed)
+            found[self.seed] = formula.full(shape, 0, dtype)
+            if table is not None:
+                queries = formula.queries(*form(self.seed.all_input_nodes[0]))
+                found[self.seed] = formula.product(queries, table)
+        for step in self.steps:
+            if schema(step.target) is None:
+                raise NoFormula
+            args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), value)
+            given = named_arguments(step.target, args, kwargs)  # type: ignore[arg-type]
+            found[step] = formulas.of_op(step.target, given, *form(step), self.example_total)
+        return formulas.of_constant(value(self.node))
 
     def mask(self) -> PairMask:
-        return PairMask(functools.lru_cache(4)(self.run), self.largest_number())
-
-
-def _as_array(value: Any) -> np.ndarray | None:
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    number = value.constant if isinstance(value, length.Length) else value
-    return np.array(number) if isinstance(number, int | float) else None
+        return PairMask(functools.lru_cache(4)(self.run), functools.cache(self.formula))
 
 
 def only_rearranges(node: Node, moving: Collection[Node]) -> bool:

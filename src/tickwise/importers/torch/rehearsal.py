@@ -17,6 +17,7 @@ from tickwise.torch_private import is_fake, unwinding_transforms
 _CONTAINERS = (dict, list, set, collections.deque)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DEEPEST = 3  # a global object, its attribute, and a container in that
+_LARGEST_STATE = 1 << 22  # elements; more is a table
 _MOST_ITEMS = 1000  # more is data, not a cache
 
 
@@ -42,10 +43,15 @@ def rehearsal(model: Any, is_short: bool = True) -> Iterator[None]:
     own = [vars(module) for module in model.modules()]
     containers = [*own, *(v for each in own for v in each.values() if isinstance(v, list | dict))]
     saved = [(container, copy.copy(container)) for container in containers]
+    for container in (each for each in containers if isinstance(each, dict)):
+        for name, x in container.items():
+            if type(x) is torch.Tensor and x.numel() <= _LARGEST_STATE and not x.requires_grad:
+                container[name] = x.clone()  # it may be written to
     uses_onednn = torch.backends.mkldnn.enabled and not is_short
     try:
         with (
             quietly(),
+            unwinding_transforms(),
             torch.backends.mkldnn.flags(uses_onednn, allow_tf32=None, fp32_precision=None),
         ):
             yield
@@ -158,7 +164,7 @@ def _gained(container: Any, before: Any) -> list[Any]:
 def tracelessly(model: torch.nn.Module) -> Iterator[Caches]:
     caches = Caches()
     try:
-        with rehearsal(model), unwinding_transforms(), contextlib.redirect_stdout(io.StringIO()):
+        with rehearsal(model), contextlib.redirect_stdout(io.StringIO()):
             yield caches
     finally:
         caches.forget_traced()

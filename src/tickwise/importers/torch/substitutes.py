@@ -164,6 +164,24 @@ def _getitem(input: Tensor, index: Any) -> Any:
     return input[index]
 
 
+@torch.library.custom_op("tickwise::called_causal", mutates_args=())
+def called_causal(mask: Tensor) -> Tensor:
+    """Marks a mask that came with `is_causal=True`."""
+    return mask.clone()
+
+
+called_causal.register_fake(torch.empty_like)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """Given `is_causal=True`, torch obeys the mask on some paths and ignores it on others."""
+    mask = kwargs.get("attn_mask")
+    may_ignore = kwargs.get("key_padding_mask") is None and not kwargs.get("need_weights", True)
+    if kwargs.get("is_causal") and mask is not None and may_ignore:
+        kwargs |= {"attn_mask": called_causal(mask), "is_causal": False}
+    return F.multi_head_attention_forward(*args, **kwargs)
+
+
 _ISTFT_ARGUMENTS = """n_fft hop_length win_length window center normalized onesided length
     return_complex"""
 _POOL_ARGUMENTS = {
@@ -173,6 +191,7 @@ _POOL_ARGUMENTS = {
 _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.istft, Tensor.istft], istft),
     F.unfold: _unfold,
+    F.multi_head_attention_forward: _attention,
     Tensor.__getitem__: _getitem,
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _as_strided),
     **{
@@ -190,11 +209,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
 
 class Substitutes(TorchFunctionMode):
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
 

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import sympy
 
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Length, Size, length
@@ -59,10 +60,23 @@ def on_arrays(expr: Any, symbols: Mapping[Any, Size], totals: np.ndarray) -> Any
 
 
 def as_size(expr: Any, symbols: Mapping[Any, Size]) -> Size:
-    numerator, denominator = as_ratio(expr, symbols)
+    numerator, denominator = as_ratio(_cancelled(expr), symbols)
     if denominator != 1:
         raise _not_a_length(expr)
     return numerator
+
+
+@functools.lru_cache(4096)
+def _cancelled(expr: Any) -> Any:
+    """A reshape with -1 leaves sizes such as `2 * T**2 // T`."""
+    if not expr.args:
+        return expr
+    parts = [_cancelled(arg) for arg in expr.args]
+    if type(expr).__name__ in ("FloorDiv", "CleanDiv") and not parts[1].is_number:
+        quotient = sympy.cancel(parts[0] / parts[1])
+        if sympy.fraction(quotient)[1] == 1:
+            return quotient
+    return expr if tuple(parts) == expr.args else expr.func(*parts)
 
 
 def _not_a_length(expr: Any) -> Exception:

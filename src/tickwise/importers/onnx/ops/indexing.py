@@ -130,8 +130,8 @@ def _assigned_frames(x: Array, index: PairMask, shape: Sequence[Size], updates: 
     if own is None or other is None or own >= depth or other >= lead:
         raise irregular
     count, seen = updates.isolated(other).frames, []
-    for frames in (3, 64, max(2 * index.largest_number, 100)):
-        at = np.moveaxis(index.at(length.shortest_total(count, frames + 1)), other, -2).copy()
+    for total in (length.shortest_total(count, 4), index.total_to_try(count, 100, 1 << 14)):
+        at = np.moveaxis(index.at(total), other, -2).copy()
         at[..., own] -= np.arange(at.shape[-2])
         seen.append(at)
     first = seen[0][..., :1, :]

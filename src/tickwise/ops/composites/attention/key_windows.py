@@ -10,7 +10,8 @@ import numpy as np
 from tickwise.ir import FLOAT, INDEX, Length, Tensor, Window
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift, static, wrap
-from tickwise.ops.composites.attention.masks import PairMask, Pattern, read_pattern
+from tickwise.ops.composites.attention.masks import PairMask
+from tickwise.ops.composites.attention.patterns import Pattern, read_pattern
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import positions, take
 from tickwise.ops.composites.indexing.shapes import cat, expand, narrow

@@ -13,8 +13,13 @@ import numpy as np
 from tickwise.errors import unsupported
 from tickwise.ir import FLOAT, length
 from tickwise.ops.array import Array, static
+from tickwise.ops.builder import bound_to_sample
+from tickwise.ops.positions.facts import drift
+from tickwise.ops.positions.formula import Formula, pair_at
+from tickwise.ops.positions.terms import NoFormula, Variable
 
 _MOST_ELEMENTS = 1 << 26
+_SAMPLED = 1024  # frames, where no formula proves more
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class RelativeScores:
     table: Callable[[int], np.ndarray]  # for a given T: [*heads, features, entries]
     # For a given T and `query @ table`: the scores, [*heads, query, key].
     arranged: Callable[[int, np.ndarray], np.ndarray]
+    formula: Callable[[], Formula]  # of those scores
     gain: float = 1
 
     def scaled(self, factor: float) -> "RelativeScores":
@@ -32,10 +38,23 @@ class RelativeScores:
         """[*heads, phase, features, distance], for `visible[phase, distance]` from `-back` on."""
         period, distances = visible.shape
         enough = distances + 2 * period
-        near, far = (self._read(visible, back, size) for size in (enough, enough * 9 // 8 + 5))
-        if not np.allclose(near, far, rtol=1e-5, atol=1e-5 * np.abs(near).max()):
-            raise _not_by_distance()
-        return np.asarray(near * self.gain, FLOAT)
+        scores = self._read(visible, back, enough)
+        if not self._is_proved(visible, back):
+            total = bound_to_sample(length.longest_total(self.query.frames, max(enough, _SAMPLED)))
+            far = self._read(visible, back, max(length.value_at(self.query.frames, total), enough))
+            if not np.allclose(scores, far, rtol=1e-5, atol=1e-5 * np.abs(scores).max()):
+                raise _not_by_distance()
+        return np.asarray(scores * self.gain, FLOAT)
+
+    def _is_proved(self, visible: np.ndarray, back: int) -> bool:
+        """Whether the score of a key that is seen depends on its distance and the phase alone."""
+        key = Variable("key", self.query.frames)
+        query = Variable("query", self.query.frames, None if visible[:, back + 1 :].any() else key)
+        try:
+            found = drift(pair_at(self.formula(), query, key)[0])
+        except NoFormula:
+            return False
+        return found.pace == 0 and len(visible) % found.period == 0
 
     def _read(self, visible: np.ndarray, back: int, wanted: int) -> np.ndarray:
         frames, (period, distances) = self.query.frames, visible.shape

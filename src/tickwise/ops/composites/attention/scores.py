@@ -13,7 +13,8 @@ from tickwise.ir import Length, Size
 from tickwise.ops.array import Array, Operand, lift, static
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.composites.attention.key_windows import attend_over_time
-from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, hides, hides_no_more
+from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, hides
+from tickwise.ops.composites.attention.patterns import hides_no_more
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import dropout, in_train_mode
 from tickwise.ops.composites.indexing.join import join_static

@@ -17,7 +17,7 @@ from tickwise.ops.primitives.time import Position, Repeat, TimeWindow
 from tickwise.ops.primitives.views import Expand, Reshape, Transpose
 from tickwise.ops.table import aten
 
-_LEAST_PROBE_FRAMES = 1 << 16
+_LEAST_TRIED, _MOST_TRIED = 1 << 12, 1 << 22  # frames; beyond the most, float32 indices round
 _SHORT_FRAMES = 8
 
 
@@ -99,7 +99,7 @@ def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:
     size, factor = x.frames, length.rate(count) / x.frames.rate
     if factor <= 0:
         raise _irregular()
-    long = length.longest_total(size, max(_LEAST_PROBE_FRAMES, 4 * index.largest_number))
+    long = index.total_to_try(size, _LEAST_TRIED, int(_MOST_TRIED / max(factor, 1)))
     sources = index.at(long).ravel()
     middle = np.arange(len(sources) // 4, len(sources) // 2 + 1)
     first, shift = int(sources[0]), shift_of(sources[middle], middle, factor)
