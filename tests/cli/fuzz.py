@@ -12,7 +12,7 @@ import tickwise as tw
 from tests.support.command import read
 
 SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
-WORDS = ["oops", "N/A", "", "1.2.3", "--", "0x10", "5 V", "1e", "#DIV/0!", "\u0663", "1_0"]
+WORDS = ["oops", "N/A", "", "1.2.3", "--", "0x10", "5 V", "1e", "#DIV/0!", "#NV", "\u0663", "1_0"]
 
 
 def attempt(path, data, choices, **options):
@@ -42,13 +42,16 @@ def scrambled(data, choices):
 
 
 def check_audio(path, choices):
-    format = choices.choice(["WAV", "WAV", "WAVEX", "RF64", "FLAC", "OGG"])
+    format = choices.choice(["WAV", "WAV", "WAVEX", "RF64", "FLAC", "OGG", "AIFF", "CAF", "W64"])
     subtypes = {"FLAC": ["PCM_16", "PCM_24"], "OGG": ["VORBIS", "OPUS"]}.get(format, SUBTYPES)
+    subtypes = [subtype for subtype in subtypes if soundfile.check_format(format, subtype)]
     shape = choices.choice([1, 2, 33, 500, 9000]), choices.choice([1, 2, 3])
     sound = np.random.default_rng(choices.getrandbits(32)).uniform(-0.9, 0.9, shape)
     soundfile.write(file := io.BytesIO(), sound, 16000, choices.choice(subtypes), format=format)
     data = file.getvalue()
     expected = soundfile.read(io.BytesIO(data), always_2d=True)[0]
+    if format == "OGG" and shape[1] == 3:  # it has the centre between left and right
+        expected = expected[:, [0, 2, 1]]
     np.testing.assert_allclose(attempt(path, data, choices)[0], expected, rtol=0, atol=1e-6)
     cut = attempt(path, data[: choices.randrange(len(data))], choices)[0]
     assert cut is None or cut.shape == expected.shape  # it lost only a byte of padding

@@ -3,7 +3,9 @@
 import contextlib
 import io
 import os
+import shutil
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -73,6 +75,11 @@ def given(request, tmp_path):
         ("FLAC", "PCM_S8", 2**-7),
         ("FLAC", "PCM_16", 2**-15),
         ("FLAC", "PCM_24", 2**-23),
+        *[(format, "PCM_24", 2**-23) for format in ("AIFF", "CAF", "AU", "NIST")],
+        *[(format, "PCM_16", 2**-15) for format in ("W64", "VOC", "IRCAM", "PAF", "PVF", "MAT5")],
+        ("W64", "DOUBLE", 0),
+        ("CAF", "ALAC_16", 2**-15),
+        ("MP3", "MPEG_LAYER_III", 0.1),
         ("OGG", "VORBIS", 0.1),
         ("OGG", "OPUS", 0.1),
     ],
@@ -85,7 +92,16 @@ def test_each_audio_encoding_gives_the_sound(given, format, subtype, step):
 
 
 WAV, FLAC, OGG = audio(), audio("FLAC"), audio("OGG", "VORBIS", np.tile(SOUND, (8, 1)))
+MP3, W64 = audio("MP3", "MPEG_LAYER_III", np.tile(SOUND, (2, 1))), audio("W64", "DOUBLE")
+ID3, ID3_V1 = b"ID3\3\0\0\0\0\1\2" + bytes(130), b"TAG" + b"x" * 125
+APE = b"x" * 9000 + b"APETAGEX" + struct.pack("<4I8x", 2000, 9032, 1, 0)
+MARKERS = b"levl" + W64[28:40] + struct.pack("<Q", 424) + b"x" * 400
 SAME_SOUND = {
+    "BW64": b"BW64" + audio("RF64")[4:],
+    "WAV between tags": ID3 + WAV + ID3_V1,
+    "FLAC before a tag": FLAC + ID3_V1,
+    "FLAC among many tags": ID3 + ID3 + FLAC + APE + ID3_V1,
+    "W64 before metadata": patched(W64, 16, struct.pack("<Q", len(W64) + 424)) + MARKERS,
     "extra chunks": with_chunks(WAV, b"bext\3\0\0\0abc\0", b"cue \4\0\0\0\0\0\0\0"),
     "a long chunk": with_chunks(WAV, b"JUNK\0\0\2\0" + bytes(1 << 17), b""),
     "a tag at the end": WAV + b"TAG" + b"x" * 125,
@@ -118,6 +134,50 @@ def test_an_empty_wav_is_not_read_on_into_its_metadata(given):
     assert given(data)[0].shape == (0, 2)
 
 
+@pytest.mark.parametrize("subtype", ["IMA_ADPCM", "MS_ADPCM"])
+def test_a_compressed_wav_gives_what_ffmpeg_gives(given, tmp_path, subtype):
+    expected = np.frombuffer(ffmpeg(data := audio(subtype=subtype), "-f f32le", tmp_path), "<f4")
+    np.testing.assert_allclose(given(data)[0], expected.reshape(-1, 2), rtol=0, atol=0.01)
+
+
+def test_32_bit_samples_keep_all_their_bits(given):
+    levels = np.int32([[2**31 - 1], [-(2**31)], [2**30 + 1]])
+    assert (given(audio(subtype="PCM_32", sound=levels))[0] * 2**31 == levels).all()
+
+
+def ffmpeg(data, arguments, tmp_path):
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs ffmpeg")
+    (path := tmp_path / "source").write_bytes(data)
+    command = ["ffmpeg", "-v", "error", "-i", path, *arguments.split(), "-"]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize("channels", range(3, 9))
+@pytest.mark.parametrize("codec", ["libvorbis", "libopus", "libopus -mapping_family 255", "ALAC"])
+def test_surround_channels_come_in_the_order_that_ffmpeg_gives(tmp_path, codec, channels):
+    tones = 0.2 * np.sin(2 * np.pi * TIME[:8000] * (20 + 10 * np.arange(channels)))
+    if codec == "ALAC":
+        data = audio("CAF", "ALAC_16", tones)
+    else:
+        layout = ["3.0", "quad", "5.0", "5.1", "6.1", "7.1"][channels - 3]
+        arguments = f"-af channelmap=channel_layout={layout} -c:a {codec} -f ogg"
+        data = ffmpeg(audio(sound=tones), arguments, tmp_path)
+    expected = np.frombuffer(ffmpeg(data, "-ar 16000 -f f32le", tmp_path), "<f4")
+    (tmp_path / "input").write_bytes(data)
+    found = read(tmp_path / "input")[0]
+    np.testing.assert_allclose(found[99:7900], expected.reshape(-1, channels)[99:7900], atol=0.02)
+
+
+@pytest.mark.parametrize("tags", [b"", APE + ID3_V1], ids=["bare", "tagged"])
+def test_an_mp3_that_states_no_length_is_read_to_its_end(given, tmp_path, tags):
+    """Its first frames are its largest, so a length judged by them is too short."""
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (8000, 2))
+    data = ffmpeg(audio(sound=np.r_[noise, SOUND / 99]), "-q:a 4 -f mp3", tmp_path)
+    expected = np.frombuffer(ffmpeg(data, "-f f32le", tmp_path), "<f4").reshape(-1, 2)
+    np.testing.assert_allclose(given(data + tags)[0], expected, rtol=0, atol=1e-4)
+
+
 def test_raw_samples_and_a_choice_of_channels(given):
     found, _ = given(b"\0\0\x80\0\0\x40\xff\xff\xff\0\0\0", raw="s24le", channels=2, columns="21")
     assert found.tolist() == [[0.5, -1], [0, -(2**-23)]]
@@ -133,7 +193,8 @@ DAMAGED = {
     "WAV with a stale length": (sized(WAV, 4036, 4000), "goes on after"),
     "two WAVs": (WAV + WAV, "goes on after"),
     "WAV without channels": (patched(WAV, 22, b"\0"), "0 channels"),
-    "ADPCM": (audio(subtype="IMA_ADPCM"), "format 0x11.*ffmpeg"),
+    "ADPCM cut": (audio(subtype="IMA_ADPCM")[:-9], "cut off"),
+    "WAV of an unknown codec": (patched(WAV, 20, b"\x61\1"), "ffmpeg"),
     "RF64 cut": (audio("RF64")[:-4], "cut off"),
     "FLAC cut": (FLAC[:-100], "cut off or damaged"),
     "FLAC with a hole": (patched(FLAC, len(FLAC) // 2, bytes(8)), "cut off or damaged"),
@@ -143,7 +204,15 @@ DAMAGED = {
     "Ogg with a hole": (patched(OGG, len(OGG) // 2, b"hole"), "damaged"),
     "Ogg with a damaged end": (patched(OGG, len(OGG) - 50, b"hole"), "damaged"),
     "two Oggs": (OGG + audio("OGG", "VORBIS"), "several Ogg streams"),
-    "AIFF": (audio("AIFF"), "ffmpeg"),
+    **{
+        f"{format} short of {count} bytes": (audio(format)[:-count], "cut off")
+        for format in ("AIFF", "CAF", "W64", "AU")
+        for count in (4, 4000)
+    },
+    "MP3 cut": (MP3[:-100], "cut off"),
+    "two MP3s": (MP3 + MP3, "goes on after"),
+    "two FLACs": (FLAC + FLAC, "damaged"),
+    "MP4": (b"\0\0\0 ftypM4A \0\0\2\0", "ffmpeg"),
     "bare samples": (WAV[44:], "--raw"),
     "a workbook": (b"PK\3\4...", "zip archive"),
     ".npy cut": (array(SOUND)[:-8], "cut off"),
@@ -182,7 +251,16 @@ STAMPED = "time,x,y\n" + "".join(f"2024-01-01 10:0{i},{x},{y}\n" for i, (x, y) i
         (CLEAN.replace("\n", "\r"), {}),
         (CLEAN.encode("utf-16"), {}),
         (CLEAN.replace("x", "°C").encode("cp1252"), {"columns": ["°C", "y"]}),
-        (CLEAN.replace("\n", "\n\n,\n  \n# a note, 7\n"), {}),
+        (CLEAN.encode("utf-32"), {}),
+        (CLEAN.replace("x", "温度").encode("cp932"), {}),
+        (CLEAN.replace("x", "FORMANT_1"), {}),
+        (CLEAN.replace("x", "ID3"), {}),
+        (CLEAN.replace("\n", "\n\n  \n# a note, 7\n"), {}),
+        (CLEAN.replace("\n1", '\n# probe, "A\n1').replace("\n-", '\n# length 5"\n-'), {}),
+        ('# sensors: left, "A" and "B"\n' + CLEAN + "# done!\n#why?\n#END\n", {}),
+        ('"# a note, saved by a spreadsheet",\n' + CLEAN, {}),
+        ("#" + CLEAN.upper(), {"columns": "xy"}),
+        ("Run 5,\n,\n" + CLEAN, {}),
         (CLEAN.replace("\n", ",\n"), {}),
         (CLEAN.replace("-", "\u2212"), {}),
         ("sep=;\n" + EUROPEAN, {}),
@@ -219,6 +297,7 @@ def test_each_way_to_save_a_table_gives_its_values(given, capsys, text, options)
         ("1,234;5\n0,5;6\n", {}, [[1.234, 5], [0.5, 6]]),
         ("1.234\n5.678\n", {}, [[1.234], [5.678]]),
         ("0,1\n0.5,2\n", {"skip_rows": 0}, [[0, 1], [0.5, 2]]),
+        ("0,1,2\n3,4,5\n", {}, [[0, 1, 2], [3, 4, 5]]),
         ("nan,-inf\n0.5,2\n", {}, [[np.nan, -np.inf], [0.5, 2]]),
     ],
 )
@@ -238,6 +317,14 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
         ("0,5;1\n1.234;5\n", {}, "line 2.*ambiguous"),
         ("0,5;1\n0.5;5\n", {}, "line 2.*does not fit this file's decimal comma"),
         ("0,1\n" + CLEAN[4:], {}, "line 1.*may number the columns"),
+        ("0,1,2\n500,512,498\n501,512,498\n", {}, "line 1.*may number the columns"),
+        ("1,2,3\n500,512,498\n501,512,498\n", {"columns": "2"}, "line 1.*may number"),
+        ("Run 5\n0;1\n7;8\n", {}, "line 2.*may number the columns"),
+        *[
+            (text.replace("?", gap), {}, f"line {line}, column 1.*missing value")
+            for gap in ("#NV", "#N/D", "#WERT!", "#¡VALOR!", "#\u041d/\u0414")
+            for text, line in (("x\n?\n0.5\n", 2), ("0.5,1\n?,?\n0.5,1\n", 2), ("0.5\n?", 2))
+        ],
         (CLEAN.replace("0.5", ""), {}, r"line 2, column 1 \(x\): '' is a missing value"),
         (
             CLEAN.replace("0.5,-1.25", "0.5 g,1 g"),
@@ -277,10 +364,65 @@ def test_a_doubtful_table_is_refused_with_its_place(given, text, options, messag
         (CLEAN.replace("0.5", "NaN"), "1 of its values"),
         (CLEAN[:-2], "line 4 has no line end"),
         (CLEAN.replace("x", "Time (s)"), "--columns 2-"),
+        (CLEAN.replace("x", ""), "--columns 2-"),
     ],
 )
 def test_a_likely_slip_draws_a_warning(given, capsys, text, warning):
     assert given(text)[0].shape == (3, 2) and warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("at", range(4))
+@pytest.mark.parametrize(
+    ("row", "gap"),
+    [
+        ("0.5,1", ","),
+        ("0.5,1", '"",""'),
+        ("0.5\t1", "\t"),
+        ("0.5,1", "#YOK,#YOK"),
+        ("0.5,1", "#a7,0.5"),
+        ("0.5", '""'),
+        ("0.5", "#####"),
+    ],
+)
+def test_a_row_without_values_is_never_left_out_in_silence(given, capsys, row, gap, at):
+    lines = [row] * 3
+    lines.insert(at, gap)
+    assert len(given("\n".join(lines) + "\n")[0]) == 3
+    assert f"line {at + 1} ({gap.strip()!r}) and any like it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected", "warning"),
+    [
+        ("x\n1\n\n2\n", {}, [1, 2], "line 3 ('') and any like it are left out"),
+        ("x\n1\n2\n\n\n", {}, [1, 2], ""),
+        ("0\n0.5\n", {}, [0, 0.5], "line 1 (0) may number the columns"),
+        ('x,n\n1,a\n2,"b\n3,c\n4,5"\n6,d\n', {"columns": "x"}, [1, 2, 6], "lines 3 to 5"),
+        ('"x" "y"\n"1" 0.5 7\n"4" 1.5 8\n', {"columns": "x"}, [0.5, 1.5], "taken for column 2"),
+        ("x,y\nAnn,0.5,7\nBo,1.5,8\n", {"columns": "y"}, [7, 8], "taken for column 3"),
+        ("x,y\n0.5,7,1\n1.5,8,1\n", {"columns": "x"}, [0.5, 1.5], "taken for column 1"),
+    ],
+)
+def test_a_guess_about_rows_or_columns_is_told(given, capsys, text, options, expected, warning):
+    assert given(text, **options)[0][:, 0].tolist() == expected
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_letters_long_after_the_first_lines_do_no_harm(given, encoding):
+    text = "x,note\n" + "0.5,fine\n" * 9000 + "1.5,20 °C\n"
+    assert given(text.encode(encoding), columns="x")[0][:, 0].tolist() == [0.5] * 9000 + [1.5]
+
+
+def test_wav_on_a_live_pipe_is_not_held_back():
+    reader, writer = os.pipe()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, reader)
+        stack.callback(os.close, writer)
+        os.write(writer, sized(WAV, 0, 0)[:44] + b"\0\x40\0\xc0\0")
+        blocks = inputs.open_input(f"/dev/fd/{reader}", inputs.Reading(), stack).content.blocks(99)
+        assert next(blocks).tolist() == [[0.5, -0.5]]
 
 
 def test_rows_on_a_live_pipe_are_not_held_back():

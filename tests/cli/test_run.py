@@ -59,6 +59,28 @@ def test_each_format_in_and_out_gives_the_offline_result(tickwise):
     assert_equal(np.fromfile("out.raw", np.float32), expected[0, 0])
 
 
+def test_a_float64_model_gets_and_gives_every_digit(tickwise):
+    Path("steps.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Conv1d(1, 1, 2, bias=False).double()\n"
+        "model.weight.data[:] = torch.tensor([-1, 1])\n"
+    )
+    times = 1.7e9 + np.random.default_rng(0).uniform(0.5, 1.5, 50).cumsum()
+    np.save("in.npy", times[None, None])
+    np.savetxt("in.csv", np.c_[times, times], delimiter=",")
+    soundfile.write("in.w64", times, 8000, "DOUBLE")
+    for arguments in ("in.npy", "in.csv --mono", "in.w64"):
+        assert tickwise(f"run steps.py:model {arguments} -o out.csv") == (0, "", "")
+        np.testing.assert_array_equal(np.loadtxt("out.csv"), np.diff(times))
+
+
+def test_an_array_that_may_lie_the_other_way_round_draws_a_warning(tickwise):
+    np.save("batch.npy", np.ones((1, 99, 2), np.float32))
+    status, _, err = tickwise("run nets.py:doubling batch.npy --mono -o out.npy")
+    assert status == 0 and re.search("batch.npy: .*2 frames of 99 channels", err)
+    assert "taken for 2 frames" in tickwise("run nets.py:Chatty batch.npy -o out.npy").err
+
+
 def test_mono_and_resample_are_the_ways_out(tickwise):
     def tone(rate):
         return 0.2 * np.sin(2 * np.pi * 440 * np.arange(2 * rate) / rate)
@@ -97,6 +119,8 @@ def test_mono_and_resample_are_the_ways_out(tickwise):
         ("with_example huge.csv -o out.wav --sample-rate 50", "too large for float32"),
         ("with_example rows.npy -o out.wav", r"expected shape \(1, 2, n\), got \(9, 2\)"),
         ("with_example pcm.npy -o out.wav --sample-rate 50", "got int16; scale"),
+        ("doubling rows.npy -o out.wav --mono", r"\(9, 2\) is 2 frames of 9 channels; transpose"),
+        ("doubling rows.npy -o out.wav --columns 1", "2 frames of 9 channels"),
         ("Two in.wav -o out.wav", "2 outputs need a folder"),
     ],
 )
@@ -186,6 +210,8 @@ def test_a_model_of_tokens_takes_whole_numbers_in_its_range(tickwise):
         Path(f"{name}.csv").write_text(text)
     err = tickwise("run nets.py:tokens good.csv half.csv high.csv -o out --to npy").err
     assert re.search("half.csv: .*got 0.5\n.*high.csv: .*from 0 to 9, got 10", err)
+    Path("long.csv").write_text(f"{2**53 + 1}\n")
+    assert "to be read exactly" in tickwise("run nets.py:tokens long.csv -o out.npy").err
     assert_equal(np.load("out/good.npy"), table[torch.tensor([[3, 9, 0]])])
 
 

@@ -11,22 +11,30 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from tickwise.cli import messages
 from tickwise.cli.formats import npy, pcm, table, wav
-from tickwise.cli.formats.signal import Signal, numbered_columns, size_of
+from tickwise.cli.formats.signal import Signal, numbered, numbered_columns, size_of
 from tickwise.errors import BadInput, Error
+from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
 from tickwise.runtime import ports
 
+# libsndfile cannot be asked: it uses up a pipe, and takes UTF-16 text for MP3.
+_AUDIO = re.compile(
+    rb"(?s)(RIF[FX]|RF64|BW64)....WAVE|riff\.\x91|FORM....(AIF[FC]|8SVX|16SV)|caff\0|fLaC|OggS"
+    rb"|\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd]|\.snd\0|dns\..\0|NIST_1A\n|Creative Voi|d\xa3.\0"
+    rb"|( paf|fap )\0|2BIT\0|PVF1\n|ALawSoundFil|MATLAB 5\.0 M"
+)
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive, such as .xlsx or .npz; save it as CSV or .npy",
     b"\x1f\x8b": "compressed; pipe it in through `gunzip -c`",
 }
 _MOST_UPSAMPLING = 1024
+_DOUBLE = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -71,33 +79,47 @@ def _seekable(file: IO[bytes], start: bytes, stack: contextlib.ExitStack) -> IO[
     return copy
 
 
-def _skip_tag(file: IO[bytes]) -> bytes:
-    """Some taggers put ID3 before FLAC. Its size is in four digits of base 128."""
-    digits = file.read(6)[2:]
-    file.read(sum((digit & 127) << 7 * place for place, digit in enumerate(reversed(digits))))
-    return file.read(4)
+def _after_tags(file: IO[bytes]) -> bytes:
+    """The first bytes past any ID3 tags, whose sizes are in four digits of base 128."""
+    start = file.read(10)
+    while re.match(rb"(?s)ID3[\2-\4].{6}", start):
+        nbytes = sum((digit & 127) << 7 * place for place, digit in enumerate(start[:5:-1]))
+        file.read(nbytes + 10 * bool(start[5] & 16))  # the flag for a footer
+        start = file.read(10)
+    return start + file.read(2)
+
+
+def _audio(file: io.BufferedReader, start: bytes, stack: contextlib.ExitStack) -> Signal:
+    header = wav.read_header(file, start) if wav.SIGNATURE.match(start) else None
+    if header and header.encoding:
+        was_piped = size_of(file) is None or header.data_bytes is None
+        is_past_libsndfile = start.startswith(b"BW64") or header.channels > 1024
+        if was_piped or is_past_libsndfile:
+            return wav.live(file, header)
+    from tickwise.cli.formats import audio
+
+    whole = _seekable(file, header.raw if header else start, stack)
+    if header:
+        end = min(len(header.raw) + (header.data_bytes or 0), size_of(whole) or 0)
+        wav.check_end(whole, header, whole.seek(end) - len(header.raw))
+    return audio.read(whole, stack)
 
 
 def _content(
     name: str, file: io.BufferedReader, reading: Reading, stack: contextlib.ExitStack
 ) -> Signal | npy.Array:
     if reading.raw:
-        start = file.peek(12)
-        if start[:4] in wav.MAGICS and start[8:12] == b"WAVE":
+        if wav.SIGNATURE.match(file.peek(12)):
             raise BadInput("it is a WAV file, whose header is no samples; leave out --raw")
-        return pcm.read(file, reading.raw, reading.channels or 1)
-    if not (start := file.read(4)):
+        channels = reading.channels or 1
+        blocks = functools.partial(pcm.blocks, file, reading.raw, channels)
+        return Signal("raw", numbered(channels), blocks)
+    if not (start := _after_tags(file)):
         raise BadInput("it is empty")
-    if start in (b"ID3\2", b"ID3\3", b"ID3\4") and (start := _skip_tag(file)) != b"fLaC":
-        raise BadInput("it seems to be MP3; convert it, as with `ffmpeg -i FILE -f wav -`")
-    if start in wav.MAGICS:
-        return wav.read(file)
-    if start == npy.MAGIC:
+    if _AUDIO.match(start):
+        return _audio(file, start, stack)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
         return npy.read(_seekable(file, start, stack))
-    if start in (b"fLaC", b"OggS"):
-        from tickwise.cli.formats import compressed
-
-        return compressed.read(_seekable(file, start, stack), start, stack)
     for magic, kind in _FOREIGN.items():
         if start.startswith(magic):
             raise BadInput(f"it is {kind}")
@@ -132,41 +154,43 @@ def selected(signal: Signal, reading: Reading) -> Signal:
         chosen = [i for span in spans for i in span or ()]
         signal = _mapped(signal, tuple(signal.names[i] for i in chosen), lambda x: x[:, chosen])
     if reading.mono and signal.channels > 1:
-        signal = _mapped(signal, ("mono",), lambda x: _floats(x).mean(axis=1, keepdims=True))
+        signal = _mapped(signal, ("mono",), lambda x: _floats(x, _DOUBLE).mean(1, keepdims=True))
     return signal
 
 
-def resampled(signal: Signal, rate: float) -> Signal:
+def resampled(signal: Signal, rate: float, dtype: np.dtype[Any]) -> Signal:
     import soxr
 
     assert signal.rate is not None
-    ratio = rate / signal.rate
+    ratio, quality = rate / signal.rate, "VHQ" if dtype == _DOUBLE else "HQ"
     if not 1 / _MOST_UPSAMPLING <= ratio <= _MOST_UPSAMPLING:
         raise BadInput(f"{signal.rate:g} Hz is too far from {rate:g} Hz to resample")
 
     def blocks(size: int) -> Iterator[np.ndarray]:
-        resampler = soxr.ResampleStream(signal.rate, rate, signal.channels)
+        resampler = soxr.ResampleStream(signal.rate, rate, signal.channels, dtype.name, quality)
         for block in signal.blocks(max(1, int(size / max(ratio, 1)))):
-            yield resampler.resample_chunk(np.ascontiguousarray(_floats(block)))
-        yield resampler.resample_chunk(np.zeros((0, signal.channels), np.float32), last=True)
+            yield resampler.resample_chunk(np.ascontiguousarray(_floats(block, dtype)))
+        yield resampler.resample_chunk(np.zeros((0, signal.channels), dtype), last=True)
 
     frames = signal.frames and round(signal.frames * ratio)
     return dataclasses.replace(signal, blocks=blocks, rate=rate, frames=frames)
 
 
-def _floats(block: np.ndarray) -> np.ndarray:
+def _floats(block: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     if block.dtype.kind != "f":
         raise BadInput(f"expected floating-point values, got {block.dtype}; scale PCM to -1..1")
     try:
         with np.errstate(over="raise", invalid="ignore"):
-            return block.astype(np.float32, copy=False)
+            return block.astype(dtype, copy=False)
     except FloatingPointError:
-        raise BadInput(f"{np.nanmax(np.abs(block)):g} is too large for float32") from None
+        raise BadInput(f"{np.nanmax(np.abs(block)):g} is too large for {dtype}") from None
 
 
 def _converted(block: np.ndarray, port: Port) -> np.ndarray:
     if (dtype := port.dtype).kind == "f":
-        return _floats(block)
+        return _floats(block, dtype)
+    if block.dtype.kind == "f" and (large := block[np.abs(block) >= np.float64(2**53)]).size:
+        raise BadInput(f"{large[0]:g} is too large to be read exactly; give integers as .npy")
     with np.errstate(invalid="ignore"):
         converted = block.astype(dtype)
     if (wrong := block[converted != block]).size:
@@ -174,10 +198,31 @@ def _converted(block: np.ndarray, port: Port) -> np.ndarray:
     return converted
 
 
-def fitted(content: Signal | npy.Array, reading: Reading, port: Port, rate: float | None) -> Signal:
+def _array_signal(array: npy.Array, reading: Reading, port: Port, name: str) -> Signal:
+    """With --mono or --columns any number of channels fits, so the shape no longer shows time."""
+    signal = array.signal(port, any_channels=reading.mono or bool(reading.dialect.columns))
+    if math.prod(port.frame) != signal.channels > (signal.frames or 0):
+        doubt = (
+            f"laid out like the model's input {ports.describe(port.shape('n'))}, its shape "
+            f"{ports.describe(array.shape)} is {signal.frames:,} frames of {signal.channels:,} "
+            "channels; transpose it if time is the other axis"
+        )
+        if len(array.shape) <= len(port.frame):
+            raise BadInput(f"{doubt}, or else save it with all of the model's axes")
+        messages.warn(shown(name), doubt)
+    return signal
+
+
+def fitted(
+    content: Signal | npy.Array,
+    reading: Reading,
+    port: Port,
+    rate: float | None,
+    name: str = "input",
+) -> Signal:
     """With the channels and dtype of `port`, at `rate` if that is known."""
     if isinstance(content, npy.Array):
-        content = content.signal(port, any_channels=reading.mono or bool(reading.dialect.columns))
+        content = _array_signal(content, reading, port, name)
     signal, channels = selected(content, reading), math.prod(port.frame)
     if signal.channels != channels:
         names = f" ({', '.join(signal.names):.120})" * (signal.format == "csv")
@@ -192,7 +237,7 @@ def fitted(content: Signal | npy.Array, reading: Reading, port: Port, rate: floa
     if rate and signal.rate and rate != signal.rate:
         if not reading.resample:
             raise BadInput(f"expected {rate:g} Hz, got {signal.rate:g} Hz; --resample converts it")
-        signal = resampled(signal, rate)
+        signal = resampled(signal, rate, _DOUBLE if port.dtype == _DOUBLE else FLOAT)
     signal = dataclasses.replace(signal, rate=signal.rate or rate)
     return _mapped(signal, signal.names, lambda block: _converted(block, port))
 

@@ -77,7 +77,8 @@ class Job:
         self._plan, self._interface = plan, plan.program._interface
         content, port = self.open(plan.reading).content, self._interface.streamed[0]
         with inputs.naming(self.name):
-            self._signal = inputs.fitted(content, plan.reading, port, plan.program._sample_rate)
+            rate = plan.program._sample_rate
+            self._signal = inputs.fitted(content, plan.reading, port, rate, self.name)
         self._blocks = self._padded(self._signal.blocks(plan.block_frames))
         self._writers = list(self._open_outputs(self._signal))
         self._outlines = self.stack.enter_context(self._plotting(self._signal))

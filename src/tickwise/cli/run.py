@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -19,11 +19,19 @@ from tickwise.ir.model import Port
 from tickwise.runtime.ports import describe
 from tickwise.runtime.program import Program
 
+_MOST_SPEAKERS = 8  # an axis this short, beside a longer one, is more likely channels than time
+
+
+def _is_float64(model: Any) -> bool:
+    if isinstance(model, Path):
+        return False
+    weights = [*model.parameters()] or [*model.buffers()]
+    return {w.element_size() for w in weights if w.is_floating_point()} == {8}
+
 
 def _signal_example(source: models.Source, signal: Signal) -> models.Source:
-    x = np.zeros(
-        (signal.channels, examples.length(signal.channels, source.request.max_length)), np.float32
-    )
+    frames = examples.length(signal.channels, source.request.max_length)
+    x = np.zeros((signal.channels, frames), np.float64 if _is_float64(source.model) else np.float32)
     layouts = [(x[None], 2), (x, 1), (x.T[None], 1), (x.T, 0), *[(x[0], 0)] * (len(x) == 1)]
     dims = source.request.time_dims
     fitting = [(y, axis) for y, axis in layouts if dims in ([], [axis], [axis - y.ndim])]
@@ -35,7 +43,7 @@ def _signal_example(source: models.Source, signal: Signal) -> models.Source:
     return dataclasses.replace(source, example=found[0], time_dim=found[1])
 
 
-def _array_example(source: models.Source, array: npy.Array) -> models.Source:
+def _array_example(source: models.Source, array: npy.Array, name: str) -> models.Source:
     rank, dims = len(array.shape), source.time_dim
     axis = dims if isinstance(dims, int) else dims[0]
     if axis is None or not -rank <= axis < rank:
@@ -44,6 +52,13 @@ def _array_example(source: models.Source, array: npy.Array) -> models.Source:
     frames = array.shape[axis]
     enough = examples.length(math.prod(array.shape) // frames, source.request.max_length)
     example = array.take(axis % rank, 0, min(frames, enough + frames % enough))
+    if example.dtype.kind == "f" and _is_float64(source.model):
+        example = example.astype(np.float64)
+    if not source.request.time_dims and frames <= _MOST_SPEAKERS < max(array.shape):
+        shape = describe(array.shape)
+        messages.warn(
+            name, f"its shape {shape} is taken for {frames} frames; --time-dim sets the axis"
+        )
     return dataclasses.replace(source, example=example)
 
 
@@ -54,7 +69,7 @@ def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Prog
         content = first.open(reading).content
         with inputs.naming(first.name):
             if isinstance(content, npy.Array):
-                loaded = _array_example(loaded, content)
+                loaded = _array_example(loaded, content, inputs.shown(first.name))
             elif not isinstance(loaded.model, Path):
                 loaded = _signal_example(loaded, inputs.selected(content, reading))
     program = loaded.program()
@@ -98,7 +113,7 @@ def run(
     request: Request,
     names: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="WAV, FLAC, Ogg, .npy or CSV; - for stdin."),
+        typer.Argument(metavar="INPUT...", help="Audio, .npy or CSV; - for stdin."),
     ],
     output: Annotated[
         str,

@@ -1,4 +1,4 @@
-"""NumPy files, along any axis. A memory map would keep every page that it has touched."""
+"""NumPy files, along any axis."""
 
 import contextlib
 import itertools
@@ -7,8 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,37 +16,26 @@ from tickwise.errors import BadInput
 from tickwise.ir.model import Port
 from tickwise.runtime.ports import describe
 
-MAGIC = b"\x93NUM"
 _SLAB_BYTES = 4 << 20
-_HEADER_READERS = {
-    (1, 0): np.lib.format.read_array_header_1_0,
-    (2, 0): np.lib.format.read_array_header_2_0,
-    (3, 0): np.lib.format.read_array_header_2_0,  # differs only in how it spells field names
-}
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(NamedTuple):
     """A file's array, which becomes a signal once a model says which axis is time."""
 
     file: IO[bytes]
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    fortran_order: bool
+    order: Literal["C", "F"]
 
     def take(self, axis: int, start: int, stop: int) -> np.ndarray:
-        shape = self.shape
-        if self.fortran_order:
-            shape, axis = shape[::-1], len(shape) - 1 - axis
-        row_bytes = math.prod(shape[axis + 1 :]) * self.dtype.itemsize
-        part = np.empty((*shape[:axis], stop - start, *shape[axis + 1 :]), self.dtype)
-        for index, run in enumerate(part.reshape(math.prod(shape[:axis]), -1).view(np.uint8)):
-            position = self.offset + (index * shape[axis] + start) * row_bytes
-            if os.preadv(self.file.fileno(), [run.data], position) < len(run):
-                raise BadInput("it was cut off while it was being read")
-        part = part.astype(self.dtype.newbyteorder("="), copy=False)
-        return part.T if self.fortran_order else part
+        """Maps the file afresh, since a map keeps every page that it has touched."""
+        try:
+            whole = np.memmap(self.file, self.dtype, "r", self.offset, self.shape, self.order)
+        except ValueError as cause:
+            raise BadInput("it was cut off while it was being read") from cause
+        part = whole[(slice(None),) * axis + (slice(start, stop),)]
+        return np.array(part, self.dtype.newbyteorder("="), order="C")
 
     def signal(self, port: Port, any_channels: bool) -> Signal:
         """The array is laid out like `port`, with or without its leading axes of size 1."""
@@ -62,7 +50,7 @@ class Array:
 
         def blocks(size: int) -> Iterator[np.ndarray]:
             for start in range(0, frames, size):
-                part = self.take(axis, start, min(frames, start + size))
+                part = self.take(axis, start, start + size)
                 yield np.moveaxis(part, axis, 0).reshape(-1, channels)
 
         return Signal("npy", numbered(channels), blocks, frames=frames)
@@ -73,7 +61,9 @@ def read(file: IO[bytes]) -> Array:
     file.seek(0)
     try:
         with warnings.catch_warnings(action="ignore"):
-            shape, fortran_order, dtype = _HEADER_READERS[np.lib.format.read_magic(file)](file)
+            first, later = np.lib.format.read_array_header_1_0, np.lib.format.read_array_header_2_0
+            read_header = {(1, 0): first, (2, 0): later, (3, 0): later}
+            shape, is_fortran, dtype = read_header[np.lib.format.read_magic(file)](file)
     except Exception as cause:  # NumPy evaluates the header, and lets Python's own errors through
         raise BadInput("its .npy header is cut off, damaged, or of a newer version") from cause
     if dtype.kind not in "fiub":
@@ -83,10 +73,8 @@ def read(file: IO[bytes]) -> Array:
     expected, present = math.prod(shape) * dtype.itemsize, (size_of(file) or 0) - file.tell()
     if present != expected:
         fault = "is cut off" if present < expected else "holds more than one array, or is damaged"
-        raise BadInput(
-            f"it {fault}: expected {expected:,} bytes for shape {describe(shape)}, got {present:,}"
-        )
-    return Array(file, file.tell(), shape, dtype, fortran_order)
+        raise BadInput(f"it {fault}: expected {expected:,} bytes of values, got {present:,}")
+    return Array(file, file.tell(), shape, dtype, "F" if is_fortran else "C")
 
 
 @contextlib.contextmanager

@@ -4,27 +4,18 @@ import contextlib
 import functools
 import io
 import math
-from collections.abc import Iterator
-from typing import IO, Literal, TypeAlias
+from collections.abc import Generator, Iterator
+from typing import IO, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from tickwise.cli.formats.signal import Product, Signal, Write, numbered, size_of
+from tickwise.cli.formats.signal import Product, Write
 from tickwise.errors import BadInput
 
 Encoding: TypeAlias = Literal["u8", "s16le", "s24le", "s32le", "f32le", "f64le", "mulaw", "alaw"]
 OutputEncoding: TypeAlias = Literal["s16le", "s24le", "s32le", "f32le"]
 
-WIDTHS = {
-    "u8": 1,
-    "s16le": 2,
-    "s24le": 3,
-    "s32le": 4,
-    "f32le": 4,
-    "f64le": 8,
-    "mulaw": 1,
-    "alaw": 1,
-}
+WIDTHS = dict(zip(get_args(Encoding), (1, 2, 3, 4, 4, 8, 1, 1), strict=True))
 _LIBSNDFILE_NAMES = {"u8": "PCM_U8", "mulaw": "ULAW", "alaw": "ALAW"}
 
 
@@ -32,35 +23,29 @@ _LIBSNDFILE_NAMES = {"u8": "PCM_U8", "mulaw": "ULAW", "alaw": "ALAW"}
 def _byte_values(encoding: str) -> np.ndarray:
     import soundfile
 
-    codes, subtype = io.BytesIO(bytes(range(256))), _LIBSNDFILE_NAMES[encoding]
-    options = {"samplerate": 1, "channels": 1, "format": "RAW", "subtype": subtype}
-    return np.asarray(soundfile.read(codes, dtype="float32", **options)[0])
+    options = {"samplerate": 1, "channels": 1, "subtype": _LIBSNDFILE_NAMES[encoding]}
+    return np.asarray(soundfile.read(io.BytesIO(bytes(range(256))), format="RAW", **options)[0])
 
 
 def _decode(data: bytes, encoding: str) -> np.ndarray:
-    width = WIDTHS[encoding]
-    if width == 1:
+    if (width := WIDTHS[encoding]) == 1:
         return np.take(_byte_values(encoding), np.frombuffer(data, np.uint8))
     if encoding.startswith("f"):
         return np.frombuffer(data, f"<f{width}")
-    if width == 3:
-        widened = np.zeros((len(data) // 3, 4), np.uint8)
-        widened[:, 1:] = np.frombuffer(data, np.uint8).reshape(-1, 3)
-        data, width = widened.tobytes(), 4
-    samples = np.frombuffer(data, f"<i{width}").astype(np.float32)
-    samples /= 2 ** (8 * width - 1)
-    return samples
+    # Each sample becomes the high bytes of an int32, which also overlaps the sample before.
+    wide = np.ndarray(len(data) // width, "<i4", bytes(4 - width) + data, strides=(width,))
+    return np.asarray((wide >> 32 - 8 * width) / 2 ** (8 * width - 1))
 
 
 def blocks(
     file: io.BufferedReader,
     encoding: str,
     channels: int,
-    nbytes: int | None,
     size: int,
-    padded: bool,
-) -> Iterator[np.ndarray]:
-    """The frames in the next `nbytes`, or up to the end, as soon as they arrive.
+    nbytes: int | None = None,
+    padded: bool = False,
+) -> Generator[np.ndarray, None, int]:
+    """The frames in the next `nbytes`, or up to the end, as they arrive. Returns the bytes read.
 
     If `padded`, a last zero byte may only be there to make the count even.
     """
@@ -74,24 +59,12 @@ def blocks(
         rest = data[whole:]
         if whole:
             yield _decode(data[:whole], encoding).reshape(-1, channels)
-    if nbytes is not None and done < nbytes:
-        raise BadInput(
-            f"it is cut off: expected {nbytes // frame_bytes:,} frames, got {done // frame_bytes:,}"
-        )
-    if rest and not (padded and rest == b"\0" and done % 2 == 0):
+    if rest and nbytes in (None, done) and not (padded and rest == b"\0" and done % 2 == 0):
         raise BadInput(
             f"it ends within a frame: {done:,} bytes are no whole number of {channels}-channel "
             f"{encoding} frames. It is cut off, or has another encoding or channel count"
         )
-
-
-def read(file: io.BufferedReader, encoding: str, channels: int) -> Signal:
-    def all_blocks(size: int) -> Iterator[np.ndarray]:
-        return blocks(file, encoding, channels, None, size, padded=False)
-
-    nbytes = size_of(file)
-    frames = None if nbytes is None else nbytes // (WIDTHS[encoding] * channels)
-    return Signal("raw", numbered(channels), all_blocks, frames=frames)
+    return done
 
 
 def as_integers(block: np.ndarray, width: int) -> bytes:

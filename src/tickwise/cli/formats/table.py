@@ -7,26 +7,24 @@ import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from tickwise.cli.formats import table_layout
-from tickwise.cli.formats.numbers import Notation
+from tickwise.cli.formats import rows
+from tickwise.cli.formats.numbers import Notation, is_number
+from tickwise.cli.formats.rows import Row
 from tickwise.cli.formats.signal import Product, Signal, Warn, Write
-from tickwise.cli.formats.table_layout import Layout, Row, has_digit
-from tickwise.cli.formats.text import Lines, readable
+from tickwise.cli.formats.table_layout import Layout, find_layout, has_digit
 from tickwise.errors import BadInput
 from tickwise.runtime.explain import printable
 
-_LEAST_SAMPLE_LINES, _MOST_SAMPLE_LINES = 32, 256
-_HEADER_LINES = 4
-_TIME_NAME = re.compile(r"(t|time|time_?stamp|date|index|seconds|sample)([\W_].*)?", re.IGNORECASE)
+_MOST_SAMPLE_LINES, _MOST_TITLE_LINES, _HEADER_LINES = 256, 4096, 4
+_TIME_NAME = re.compile(r"(?i)(t|time|time_?stamp|date|index|seconds|sample)([\W_].*)?")
+_ONE_OR_TWO_NUMBERS = re.compile(r"[-+]?[0-9]+(,[0-9]+([eE][-+]?[0-9]+)?)?")
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     """What the user said about a file; None leaves it to be worked out."""
 
     columns: Sequence[str] | None = None
@@ -34,123 +32,142 @@ class Dialect:
     skip_rows: int | None = None
 
 
-def _rows(lines: Lines, delimiter: str) -> Iterator[Row | None]:
-    """All but blank rows, with None wherever the next would have to be waited for."""
-    strict = delimiter != table_layout.ONE_COLUMN  # whose title may have several quoted cells
-    try:
-        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict):
-            if "".join(cells).strip():
-                yield Row(lines.number, cells)
-            if not lines.waiting:
-                yield None
-    except csv.Error as cause:
-        raise BadInput(
-            f"line {lines.number} has a stray or unclosed quote, or a huge cell ({cause})"
-        ) from cause
-
-
-def _delimiter(lines: Lines, decimal: str | None) -> str:
-    while len(lines.waiting) < _MOST_SAMPLE_LINES:
-        if sum(map(has_digit, lines.waiting)) >= _LEAST_SAMPLE_LINES or not lines.read_ahead():
+def _open(
+    lines: Iterator[str], dialect: Dialect, warn: Warn
+) -> tuple[str, list[Row], Iterator[Row | None]]:
+    """The delimiter, the last rows that `--skip-rows` passes over, and all the others."""
+    number, ahead, sample = dialect.skip_rows or 0, [], []
+    passed = collections.deque(itertools.islice(filter(None, lines), number), _HEADER_LINES)
+    for line in lines:
+        ahead += [line] * bool(line)
+        sample += [line] * (has_digit(line) and not line.startswith("#"))
+        enough = _MOST_SAMPLE_LINES if line else rows.LEAST_SAMPLE_LINES
+        if len(sample) >= enough or len(ahead) >= _MOST_TITLE_LINES:
             break
-    if lines.waiting and (stated := re.fullmatch(r'"?sep=([,;|\t ])"?\n', lines.waiting[0])):
-        next(lines)
-        return stated[1]
-    return table_layout.find_delimiter(list(lines.waiting)[:_MOST_SAMPLE_LINES], decimal)
+    if stated := re.fullmatch(r'"?sep=([,;|\t ])"?[,;]*\n', "".join(ahead[:1])):
+        number, ahead = number + 1, ahead[1:]
+    delimiter = stated[1] if stated else rows.find_delimiter(sample, dialect.decimal)
+    skipped = [Row(0, line, rows.split(line.lstrip("# "), delimiter), True) for line in passed]
+    lines = itertools.chain(ahead, [""], lines)
+    return delimiter, skipped, rows.parse(lines, delimiter, number, warn)
 
 
-class _Parser:
-    def __init__(self, layout: Layout, notation: Notation, takes_all: bool) -> None:
-        self._layout, self._notation = layout, notation
-        self._width = len(layout.names)
-        used = set(range(self._width)) - layout.unused | set(layout.chosen)
-        self._least_width = max(used) + 1
-        self._must_be_empty = sorted(layout.unused - used) if takes_all else []
+def _check_decimal_commas(values: Sequence[Row], above: Sequence[Row]) -> None:
+    """Two columns of whole numbers may be one. `left,right` settles it; `Level, dB` does not."""
+    lines = [",".join(row.cells) for row in values]
+    header = next((row.text for row in reversed(above) if row.text.strip()), "")
+    if all(map(_ONE_OR_TWO_NUMBERS.fullmatch, lines)) and (
+        not re.search(r",\S", header) or any(re.search("^-0,|,0[0-9]", line) for line in lines)
+    ):
+        raise BadInput(
+            f"line {values[0].line}: {lines[0]!r:.40} is ambiguous: pass `--decimal ,` for one "
+            "column with decimal commas, or `--decimal .` for two columns"
+        )
 
-    def values(self, row: Row) -> list[float]:
-        line, cells = row
-        if len(cells) != self._width or self._must_be_empty:
-            self._check_width(row)
-        if self._layout.has_stamps and not has_digit(cells[0]):
+
+def _check_numbered_header(values: Sequence[Row], warn: Warn) -> None:
+    """pandas numbers the columns of a table that has no names."""
+    first, *later = ([cell.strip() for cell in row.cells if cell.strip()] for row in values)
+    doubt = (
+        f"line {values[0].line} ({', '.join(first):.40}) may number the columns; pass "
+        f"--skip-rows {values[0].line} if it does, or --skip-rows 0 if it holds values"
+    )
+    for start in (0, 1):
+        counted = [[str(start + len(first) * n + i) for i in range(len(first))] for n in (0, 1)]
+        if first[1:] and later and first == counted[0] and later[0] != counted[1]:
+            raise BadInput(doubt)
+    if first == ["0"] and later and first not in later:
+        warn(doubt)
+
+
+def _values(row: Row, layout: Layout, notation: Notation, takes_all: bool) -> list[float]:
+    line, _, cells, _ = row
+    if len(cells) != len(layout.chosen) or not takes_all:
+        known = layout.chosen if takes_all else range(len(layout.names))
+        is_short = len(cells) < layout.least_width
+        if is_short or any(cells[i].strip() for i in set(range(len(cells))).difference(known)):
+            fault = "cut off, or a note" if is_short else "not like the others"
             raise BadInput(
-                f"line {line} starts with {readable(cells[0])!r:.40} where the others have a time "
-                "or a number; remove it if it is a total or a note"
+                f"line {line} is {fault}: expected {layout.least_width} cells, got {len(cells)}"
             )
-        chosen = self._layout.chosen
-        return self._notation.plain([cells[i] for i in chosen]) or [
-            self._value(row, i) for i in chosen
-        ]
-
-    def _check_width(self, row: Row) -> None:
-        line, cells = row
-        extra = cells[self._width :] + [cells[i] for i in self._must_be_empty if i < len(cells)]
-        if len(cells) < self._least_width or "".join(extra).strip():
-            fault = (
-                "cut off, or a note" if len(cells) < self._least_width else "not like the others"
-            )
-            raise BadInput(
-                f"line {line} is {fault}: expected {self._least_width} cells, got {len(cells)}"
-            )
-
-    def _value(self, row: Row, column: int) -> float:
+    if layout.has_stamps and not has_digit(cells[0]):
+        raise BadInput(
+            f"line {line} starts with {cells[0]!r:.40} where the others have a time or a number; "
+            "remove it if it is a total or a note"
+        )
+    values = notation.plain([cells[i] for i in layout.chosen]) or []
+    for i in () if values else layout.chosen:
         try:
-            return self._notation.value(row.cells[column])
-        except ValueError as fault:
-            name, cell = self._layout.names[column], readable(row.cells[column])
-            place = f"line {row.line}, column {column + 1}{f' ({name:.40})' * bool(name)}"
-            raise BadInput(f"{place}: {cell!r:.40} {fault}") from None
+            values.append(notation.value(cells[i]))
+        except ValueError as cause:
+            name = f" ({layout.names[i]:.40})" * bool(layout.names[i])
+            raise BadInput(f"line {line}, column {i + 1}{name}: {cells[i]!r:.40} {cause}") from None
+    return values
+
+
+def _may_be_a_frame(row: Row, width: int) -> bool:
+    """Of a row that is left out: one with no values, or a comment such as `#3,0.5` or `#YOK`."""
+    if not row.is_comment:
+        return len(row.cells) > 1 or width == 1
+    is_odd = re.match(r'"?#[^a-z]', row.text) or any(map(is_number, row.cells[1:]))
+    return max(1, len(row.cells)) == width and bool(is_odd and re.match(r'"?#\S', row.text))
 
 
 def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) -> Signal:
-    """`start` is the first four bytes, which have been read already."""
-    lines = Lines(file, start)
-    passed = collections.deque(itertools.islice(lines, dialect.skip_rows or 0), _HEADER_LINES)
-    delimiter = _delimiter(lines, dialect.decimal)
-    rows, ahead, offset = _rows(lines, delimiter), list(lines.waiting), lines.number + 1
-    sample = list(itertools.islice(itertools.takewhile(bool, rows), _MOST_SAMPLE_LINES))
-    skipped = None if dialect.skip_rows is None else list(table_layout.split(passed, delimiter))
-    layout = table_layout.find_layout([row for row in sample if row], dialect.columns, skipped)
-    values = [row for row in sample[layout.first :] if row and not row.is_comment]
-    above = [*passed, *ahead[: values[0].line - offset]]
-    if (
-        delimiter == ","
-        and dialect.decimal is None
-        and (dialect.columns is None or 1 not in layout.chosen)
-        and table_layout.may_be_decimal_commas(values, layout, above)
-    ):
-        raise BadInput(
-            f"line {values[0].line}: {','.join(values[0].cells)!r:.40} is ambiguous: pass "
-            "`--decimal ,` for one column with decimal commas, or `--decimal .` for two columns"
-        )
+    """`start` is the first bytes, which have been read already."""
+    delimiter, skipped, remaining = _open(rows.lines(file, start), dialect, warn)
+    sample = list(filter(None, itertools.takewhile(bool, remaining)))
+    layout = find_layout(sample, skipped, dialect.columns, warn)
+    below = sample[layout.first :]
+    values, width = [row for row in below if row.is_filled], len(layout.names)
+    if dialect.skip_rows is None and not all(layout.names[i] for i in layout.chosen):
+        _check_numbered_header(values, warn)
+    is_second_named = dialect.columns and 1 in layout.chosen
+    if (delimiter, width, dialect.decimal) == (",", 2, None) and not is_second_named:
+        _check_decimal_commas(values, [*skipped, *(r for r in sample if r.line < values[0].line)])
     names = tuple(layout.names[i] or str(i + 1) for i in layout.chosen)
-    if dialect.columns is None and _TIME_NAME.fullmatch(names[0]) and len(names) > 1:
+    is_index = not layout.names[0] and all(layout.names[1:]) and 0 in layout.chosen
+    if not dialect.columns and names[1:] and (is_index or _TIME_NAME.fullmatch(names[0])):
         warn(f"column {names[0]!r:.40} is read as a channel; `--columns 2-` leaves it out")
-    chosen = set(layout.chosen)
-    cells = (cell for row in values for i, cell in enumerate(row.cells) if i in chosen)
+    cells = (row.cells[i] for row in values for i in layout.chosen if i < len(row.cells))
     notation = Notation(dialect.decimal, cells, presume_point=delimiter != ";")
-    parser = _Parser(layout, notation, takes_all=dialect.columns is None)
-
     try:
-        parser.values(values[0])
+        _values(values[0], layout, notation, not dialect.columns)
     except BadInput as fault:
         raise BadInput(f"{fault}. If it is a header, pass --skip-rows {values[0].line}") from None
 
     def blocks(size: int) -> Iterator[np.ndarray]:
-        block, last, gaps = [], values[-1], 0
-        for row in itertools.chain(values, [None], rows, [None]):
-            if row and not row.is_comment:
-                block.append(parser.values(last := row))
+        block, last, undefined = [], values[-1], 0
+        for row in _filled(itertools.chain(below, [None], remaining, [None]), width, warn):
+            if row:
+                block.append(_values(last := row, layout, notation, not dialect.columns))
             if block and (row is None or len(block) == size):
                 frames, block = np.array(block), []
-                gaps += int(np.count_nonzero(np.isnan(frames)))
+                undefined += int(np.count_nonzero(np.isnan(frames)))
                 yield frames
-        if gaps:
-            warn(f"{gaps:,} of its values are NaN, which spreads to the results")
-        is_open = last.line == lines.number and not lines.latest.endswith(("\n", '"'))
-        if is_open and len(last.cells) - 1 in chosen:
+        if undefined:
+            warn(f"{undefined:,} of its values are NaN, which spreads to the results")
+        if not last.text.endswith(("\n", '"')) and len(last.cells) - 1 in layout.chosen:
             warn(f"line {last.line} has no line end, so its last value may be cut off")
 
     return Signal("csv", names, blocks)
+
+
+def _filled(rows: Iterator[Row | None], width: int, warn: Warn) -> Iterator[Row | None]:
+    """Leaves out comments and empty rows. The first that may stand for a frame draws a warning."""
+    doubtful, has_warned = None, False
+    for row in rows:
+        if row is None or (is_filled := row.is_filled):
+            yield row
+        elif not doubtful and _may_be_a_frame(row, width):
+            doubtful = row
+        # Blank lines at the very end are no rows.
+        if row and doubtful and not has_warned and (is_filled or row.text.strip(" \n")):
+            has_warned = True
+            warn(
+                f"line {doubtful.line} ({doubtful.text.strip()!r:.40}) and any like it are left "
+                "out, so later frames move up; fill in the values if they are missing"
+            )
 
 
 def _as_text(name: str) -> str:
@@ -169,7 +186,8 @@ def writing(file: IO[bytes], product: Product) -> Iterator[Write]:
             map(_as_text, names)
         )
         file.write(header.getvalue().encode())
-    row = ",".join(["%.9g" if port.dtype.kind == "f" else "%d"] * channels) + "\n"
+    cell = "%r" if port.dtype == np.float64 else "%.9g" if port.dtype.kind == "f" else "%d"
+    row = ",".join([cell] * channels) + "\n"
 
     def write(block: np.ndarray) -> None:
         file.write(((row * len(block)) % tuple(block.ravel().tolist())).encode())

@@ -1,12 +1,11 @@
-"""WAV and RF64. libsndfile takes a cut-off file for a shorter one, and shifts RF64 on a pipe."""
+"""WAV as a stream. libsndfile holds back a pipe's samples, and needs to know their number."""
 
 import contextlib
 import io
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -14,129 +13,81 @@ from tickwise.cli.formats import pcm
 from tickwise.cli.formats.signal import Product, Signal, Write, numbered, size_of
 from tickwise.errors import BadInput
 
-MAGICS = (b"RIFF", b"RF64", b"BW64")
+SIGNATURE = re.compile(rb"(?s)(RIFF|RF64|BW64)....WAVE")
+MOST_PADDING_BYTES = 4096
 
 _INTEGER, _FLOAT, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
-_ENCODINGS = {  # by format tag and bytes per sample
-    (_INTEGER, 1): "u8",
-    (_INTEGER, 2): "s16le",
-    (_INTEGER, 3): "s24le",
-    (_INTEGER, 4): "s32le",
-    (_FLOAT, 4): "f32le",
-    (_FLOAT, 8): "f64le",
-    (_A_LAW, 1): "alaw",
-    (_MU_LAW, 1): "mulaw",
+_ENCODINGS = {  # by format tag, and then by bytes per sample
+    _INTEGER: {1: "u8", 2: "s16le", 3: "s24le", 4: "s32le"},
+    _FLOAT: {4: "f32le", 8: "f64le"},
+    _A_LAW: {1: "alaw"},
+    _MU_LAW: {1: "mulaw"},
 }
 _FORMAT = struct.Struct("<HHIIHH")  # tag, channels, rate, bytes a second and a frame, bits
 _NO_SIZE = 0xFFFFFFFF
-_CHUNK_NAME = re.compile(rb"[ -~]{4}")
-_KEPT_CHUNK_BYTES = 40
-_MOST_PADDING_BYTES = 4096
 _REPAIR = "`ffmpeg -ignore_length 1 -i FILE -f wav -` gives all that is there"
 
 
-@dataclass(frozen=True)
-class _Header:
-    format: bytes
-    data_bytes: int
+class Header(NamedTuple):
+    raw: bytes  # all that comes before the samples
+    encoding: str | None  # None if compressed
+    channels: int
+    rate: int
+    data_bytes: int | None  # None if the writer could not tell
     following_bytes: int  # what the header says comes after the samples
 
 
-def _exactly(file: IO[bytes], count: int) -> bytes:
-    if len(data := file.read(count)) < count:
-        raise BadInput("it is cut off within its WAV header, or has no data chunk")
-    return data
-
-
-def _read_header(file: IO[bytes]) -> _Header:
-    riff_bytes, form = struct.unpack("<I4s", _exactly(file, 8))
-    if form != b"WAVE":
-        raise BadInput(f"it is a RIFF file of kind {form.decode('latin-1')!r}, not WAV")
-    chunks, position = {}, 4
-    while True:
-        name, nbytes = struct.unpack("<4sI", _exactly(file, 8))
-        position += 8
-        if name == b"data":
-            break
-        if not _CHUNK_NAME.fullmatch(name):
-            raise BadInput(f"its WAV header is damaged near byte {position}")
-        nbytes += nbytes % 2
-        start = _exactly(file, min(nbytes, _KEPT_CHUNK_BYTES))
-        if name in (b"fmt ", b"ds64"):
-            chunks[name] = start
-        for skipped in range(len(start), nbytes, 1 << 16):
-            _exactly(file, min(nbytes - skipped, 1 << 16))
-        position += nbytes
-    if nbytes == _NO_SIZE and len(chunks.get(b"ds64", b"")) >= 16:
-        riff_bytes, nbytes = struct.unpack_from("<QQ", chunks[b"ds64"])
-    following = 0 if _is_placeholder(riff_bytes) and not nbytes else riff_bytes - position - nbytes
-    return _Header(chunks.get(b"fmt ", b""), nbytes, following)
-
-
-def _is_placeholder(nbytes: int) -> bool:
+def is_placeholder(nbytes: int) -> bool:
     """Writers that cannot seek back leave 0, or about the largest signed or unsigned size."""
     return nbytes == 0 or any(-(1 << 17) < nbytes - (1 << bits) <= 64 for bits in (31, 32, 63, 64))
 
 
-def _read_format(chunk: bytes) -> tuple[str, int, int]:
-    """The encoding, channel count and rate."""
-    if len(chunk) < _FORMAT.size:
-        raise BadInput("its WAV header has no format chunk before the samples")
-    tag, channels, rate, _, frame_bytes, bits = _FORMAT.unpack_from(chunk)
-    if tag == _EXTENSIBLE:
-        tag = int.from_bytes(chunk[24:26], "little")
-    width = -(-bits // 8)
-    if (encoding := _ENCODINGS.get((tag, width))) is None:
-        raise BadInput(
-            f"its WAV encoding (format {tag:#x}, {bits} bits) is not PCM, float, mu-law or A-law; "
-            "convert it, as with `ffmpeg -i FILE -f wav -`"
-        )
-    if not channels or not rate or frame_bytes != channels * width:
-        raise BadInput(
-            f"its WAV header is damaged: {channels} channels of {bits} bits at {rate} Hz, "
-            f"in frames of {frame_bytes} bytes"
-        )
-    return encoding, channels, rate
+def read_header(file: IO[bytes], start: bytes) -> Header:
+    """`start` is the signature, which has been read already."""
+    raw, chunks = bytearray(start), {}
+    while re.fullmatch(rb"(?s)(?!data)[ -~]{4}....", head := file.read(8)):
+        nbytes = int.from_bytes(head[4:], "little")
+        chunks[head[:4]] = file.read(min(nbytes + nbytes % 2, 1 << 28))
+        raw += head + chunks[head[:4]]
+    if len(head) < 8 or head[:4] != b"data" or len(chunks.get(b"fmt ", b"")) < _FORMAT.size:
+        raise BadInput("its WAV header is cut off or damaged")
+    tag, channels, rate, _, frame_bytes, bits = _FORMAT.unpack_from(chunks[b"fmt "])
+    tag = int.from_bytes(chunks[b"fmt "][24:26], "little") if tag == _EXTENSIBLE else tag
+    encoding = _ENCODINGS.get(tag, {}).get(width := -(-bits // 8))
+    if not channels or not rate or (encoding and frame_bytes != channels * width):
+        raise BadInput(f"its WAV header is damaged: {channels} channels of {bits} bits, {rate} Hz")
+    total, nbytes = struct.unpack("<II", start[4:8] + head[4:])
+    if nbytes == _NO_SIZE and len(chunks.get(b"ds64", b"")) >= 16:
+        total, nbytes = struct.unpack_from("<QQ", chunks[b"ds64"])
+    following = 0 if is_placeholder(total) and not nbytes else total - len(raw) - nbytes
+    stated = None if is_placeholder(nbytes) and following < 8 else nbytes
+    return Header(bytes(raw + head), encoding, channels, rate, stated, following)
 
 
-def _check_end(file: IO[bytes], header: _Header) -> None:
-    """Only metadata may follow the samples. More samples would be lost without a word."""
-    rest = file.read(_MOST_PADDING_BYTES)
-    if header.data_bytes % 2 and not rest[:1].isalpha():
-        rest = rest[1:]
-    is_padding = len(rest) < _MOST_PADDING_BYTES - 1 and not rest.strip(b"\0")
-    is_chunk = (
-        _CHUNK_NAME.match(rest)
-        and rest[:4] not in MAGICS
-        and 8 + int.from_bytes(rest[4:8], "little") <= header.following_bytes
-    )
-    if not (is_padding or is_chunk or rest.startswith((b"ID3", b"id3 ", b"TAG", b"LIST"))):
+def check_end(file: IO[bytes], header: Header, present: int) -> None:
+    """`file` stands after the `present` bytes of samples. Only metadata may follow them."""
+    if (stated := header.data_bytes) is None:
+        return
+    if present < stated:
+        unit = header.channels * pcm.WIDTHS[header.encoding] if header.encoding else 1
+        counts = f"{stated // unit:,} {'frames' if header.encoding else 'bytes'}"
+        raise BadInput(f"it is cut off: expected {counts}, got {present // unit:,}; {_REPAIR}")
+    rest = file.read(MOST_PADDING_BYTES)
+    rest = rest[1:] if stated % 2 and not rest[:1].isalpha() else rest
+    is_padding = len(rest) < MOST_PADDING_BYTES - 1 and not rest.strip(b"\0")
+    fits = 8 + int.from_bytes(rest[4:8], "little") <= header.following_bytes
+    is_chunk = fits and re.match(rb"[ -~]{4}", rest) and not SIGNATURE.match(rest)
+    if not (is_padding or is_chunk or re.match(rb"ID3|id3 |TAG|LIST|APETAGEX", rest)):
         raise BadInput(f"it goes on after the length in its WAV header; {_REPAIR}")
 
 
-def read(file: io.BufferedReader) -> Signal:
-    """`file` stands just after its first four bytes."""
-    header = _read_header(file)
-    encoding, channels, rate = _read_format(header.format)
-    is_open_ended = _is_placeholder(header.data_bytes) and header.following_bytes < 8
-    nbytes, frame_bytes = (
-        None if is_open_ended else header.data_bytes,
-        channels * pcm.WIDTHS[encoding],
-    )
-    present = None if (total := size_of(file)) is None else total - file.tell()
-    if nbytes is not None and present is not None and present < nbytes:
-        raise BadInput(
-            f"it is cut off: expected {nbytes // frame_bytes:,} frames, "
-            f"got {present // frame_bytes:,}; {_REPAIR}"
-        )
-
+def live(file: io.BufferedReader, header: Header) -> Signal:
     def blocks(size: int) -> Iterator[np.ndarray]:
-        yield from pcm.blocks(file, encoding, channels, nbytes, size, padded=True)
-        if nbytes is not None:
-            _check_end(file, header)
+        assert header.encoding is not None
+        arrived = pcm.blocks(file, header.encoding, header.channels, size, header.data_bytes, True)
+        check_end(file, header, (yield from arrived))
 
-    known = present if nbytes is None else nbytes
-    return Signal("wav", numbered(channels), blocks, rate, known and known // frame_bytes)
+    return Signal("wav", numbered(header.channels), blocks, header.rate)
 
 
 def _header(product: Product, data_bytes: int | None) -> bytes:
@@ -148,15 +99,11 @@ def _header(product: Product, data_bytes: int | None) -> bytes:
     described = struct.pack("<4sI", b"fmt ", len(fields)) + fields
     magic, name, large, sizes = b"RIFF", b"JUNK", (0, 0, 0), (_NO_SIZE, _NO_SIZE)
     if data_bytes is not None:
-        riff_bytes = 48 + len(described) + data_bytes + data_bytes % 2
-        if riff_bytes < _NO_SIZE:
-            sizes = riff_bytes, data_bytes
+        total = 48 + len(described) + data_bytes + data_bytes % 2
+        if total < _NO_SIZE:
+            sizes = total, data_bytes
         else:
-            magic, name, large = (
-                b"RF64",
-                b"ds64",
-                (riff_bytes, data_bytes, data_bytes // frame_bytes),
-            )
+            magic, name, large = b"RF64", b"ds64", (total, data_bytes, data_bytes // frame_bytes)
     start = struct.pack("<4sI4s4sI3QI", magic, sizes[0], b"WAVE", name, 28, *large, 0)
     return start + described + struct.pack("<4sI", b"data", sizes[1])
 
