@@ -396,6 +396,12 @@ def test_a_row_without_values_is_never_left_out_in_silence(given, capsys, row, g
     [
         ("x\n1\n\n2\n", {}, [1, 2], "line 3 ('') and any like it are left out"),
         ("x\n1\n2\n\n\n", {}, [1, 2], ""),
+        ("x\n\n1\n", {}, [1], "line 2 ('') and any like it are left out"),
+        ("x\nabout 7\n1\n", {}, [1], "line 2 ('about 7') is taken for a header"),
+        ("$0.55\n1\n", {}, [1], "line 1 ('$0.55') is taken for a header"),
+        ("Channel 1\n1\n", {}, [1], ""),
+        ("x\n\uff0d\uff17\uff0e\uff15\n1\n", {}, [-7.5, 1], ""),
+        ("920\t4\n2.762\t5\n", {}, [920, 2.762], "'2.762' is read with a decimal point"),
         ("0\n0.5\n", {}, [0, 0.5], "line 1 (0) may number the columns"),
         ('x,n\n1,a\n2,"b\n3,c\n4,5"\n6,d\n', {"columns": "x"}, [1, 2, 6], "lines 3 to 5"),
         ('"x" "y"\n"1" 0.5 7\n"4" 1.5 8\n', {"columns": "x"}, [0.5, 1.5], "taken for column 2"),

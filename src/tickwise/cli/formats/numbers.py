@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from tickwise.cli.formats.signal import Warn
+
 _SPELLINGS = {
     mark: re.compile(
         rf"[-+]?(?:nan|inf|infinity|(?:\d+(?:[{mark}]\d+|\.)?|[{mark}]\d+)(?:e[-+]?\d+)?"
@@ -12,6 +14,7 @@ _SPELLINGS = {
     )
     for mark, other in ((".", ","), (",", "."))
 }
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + ord(sign): sign for sign in "+,-.0123456789"}  # full-width
 _PLAIN = {mark: re.compile(rf"[-+0-9eE {mark}]*") for mark in ("", ".", ",")}
 _MISSING = re.compile(
     r"(?i:|-+|[.?]|n/?a|<na>|null|none|missing|-?nan\(ind\)|#n/a)"
@@ -21,7 +24,7 @@ _MISSING = re.compile(
 
 def _readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that makes it a number."""
-    cell = cell.strip().replace("\u2212", "-")
+    cell = cell.strip().translate(_TO_ASCII)
     matches = ((mark, spelling.fullmatch(cell)) for mark, spelling in _SPELLINGS.items())
     return {
         mark: float(cell.replace(m[1] or " ", "").replace(",", ".")) for mark, m in matches if m
@@ -39,10 +42,12 @@ def is_missing(cell: str) -> bool:
 class Notation:
     """One file's decimal mark. `1,234` has two readings, so other cells must settle it."""
 
-    def __init__(self, chosen: str | None, sample: Iterable[str], presume_point: bool) -> None:
+    def __init__(
+        self, chosen: str | None, sample: Iterable[str], delimiter: str, warn: Warn
+    ) -> None:
         shown = (next(iter(found)) for cell in sample if len(found := _readings(cell)) == 1)
         self._mark, self._is_chosen = chosen or next(shown, ""), chosen is not None
-        self._presume_point = presume_point
+        self._delimiter, self._warn = delimiter, warn
 
     def plain(self, cells: Sequence[str]) -> list[float] | None:
         """The quick way for a usual row. None if each cell has to be looked at."""
@@ -61,10 +66,14 @@ class Notation:
             )
         if any(map(math.isinf, found.values())) and "n" not in cell.lower():
             raise ValueError("is too large")
-        if len(found) == 2 and not ("." in cell or "," in cell):
+        if len(found) == 2 and not re.search("[.,]", cell := cell.translate(_TO_ASCII)):
             return found["."]
-        if not self._mark and (len(found) == 1 or (self._presume_point and "." in cell)):
+        if not self._mark and (len(found) == 1 or (self._delimiter != ";" and "." in cell)):
             self._mark = next(iter(found))
+            if len(set(found.values())) == 2 and self._delimiter != ",":
+                self._warn(
+                    f"{cell!r} is read with a decimal point; `--decimal ,` makes it thousands"
+                )
         if self._mark and self._mark not in found:
             name = "point" if self._mark == "." else "comma"
             raise ValueError(f"does not fit this file's decimal {name}")

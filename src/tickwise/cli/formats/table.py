@@ -130,7 +130,7 @@ def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) ->
     if not dialect.columns and names[1:] and (is_index or _TIME_NAME.fullmatch(names[0])):
         warn(f"column {names[0]!r:.40} is read as a channel; `--columns 2-` leaves it out")
     cells = (row.cells[i] for row in values for i in layout.chosen if i < len(row.cells))
-    notation = Notation(dialect.decimal, cells, presume_point=delimiter != ";")
+    notation = Notation(dialect.decimal, cells, delimiter, warn)
     try:
         _values(values[0], layout, notation, not dialect.columns)
     except BadInput as fault:
