@@ -29,7 +29,7 @@ def _read(path: Path, rate: int, hop: int) -> np.ndarray:
     with contextlib.ExitStack() as stack, inputs.naming(str(path)):
         content = inputs.open_input(str(path), reading, stack).content
         if not isinstance(content, Signal) or content.rate is None:
-            raise tw.BadInput("expected WAV, FLAC or Ogg audio")
+            raise tw.BadInput("expected an audio file")
         signal = inputs.fitted(content, reading, Port("audio", (), FLOAT, 0), rate)
         samples = np.concatenate([np.zeros((0, 1), FLOAT), *signal.blocks(1 << 20)])[:, 0]
         if not len(samples):
@@ -78,7 +78,7 @@ def _show_timeline(
 
 def demo(
     audio: Annotated[
-        Path | None, typer.Argument(help="A WAV, FLAC or Ogg file; by default a built-in clip.")
+        Path | None, typer.Argument(help="An audio file; by default a built-in clip.")
     ] = None,
 ) -> None:
     """Find the speech in a recording, 32 ms at a time, with Silero VAD."""
