@@ -122,9 +122,8 @@ def find_layout(
             # `Channel 1` may be the header, but under another one it may be a damaged value.
             number = r"\b\d+[.,]\d" if at == min(rows) else r"(?<!\S)[-+$]?\d[\d.,]*(?!\S)"
             if len(rows[at]) == width and all(re.search(number, rows[at][i]) for i in chosen):
-                warn(
-                    f"line {sample[at].line} ({sample[at].text.strip()!r:.40}) is taken for a header"
-                )
+                line, text, *_ = sample[at]
+                warn(f"line {line} ({text.strip()!r:.40}) is taken for a header")
             break
         first = at
     while first and first - 1 not in rows and not any(map(_is_name, sample[first - 1].cells[1:])):
