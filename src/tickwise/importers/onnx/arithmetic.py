@@ -12,7 +12,6 @@ import numpy as np
 from tickwise.errors import CaptureError, Refusal
 from tickwise.importers.onnx import reference
 from tickwise.importers.onnx.call import Call, check
-from tickwise.importers.onnx.file import dtype_of
 from tickwise.importers.onnx.values import Sizes
 from tickwise.ir import BOOL, INDEX, Length, Size, length
 from tickwise.ops.array import length_as_value
@@ -200,6 +199,7 @@ def _moved(call: Call) -> list[Any]:
         start + np.arange(x.size).reshape(x.shape) for start, x in zip(starts, tops, strict=False)
     ]
     results = reference.fold(call.on([*map(np.asarray, numbers), *call.inputs[count:]]))
+    call.ignore(*call.named)  # folding has read them
     if max(y.size for y in results) > _MOST_SIZES:
         raise length_as_value()
     return [sizes(entries[y], call[0].dtype, bottom) for y in results]
@@ -242,9 +242,10 @@ def compute(call: Call) -> Any:
             return sizes(_each(_TRUTHS[op], *tops), BOOL)
         return sizes(_each(_NUMBERS[op], *tops), x.dtype, bottom)
     if op in _REDUCTIONS and isinstance(x, Sizes) and x.bottom == 1 and len(x.shape) == 1:
-        if call.axes(1) or not call["noop_with_empty_axes"]:
+        keeps_axis = call["keepdims"]
+        if call.reduced_axes(1):
             total = functools.reduce(_REDUCTIONS[op], x.tops)
-            return sizes([total] if call["keepdims"] else total, x.dtype)
+            return sizes([total] if keeps_axis else total, x.dtype)
         return x
     match op:
         case "Mul" | "Div":
@@ -258,7 +259,7 @@ def compute(call: Call) -> Any:
             up = (x.bottom - 1) * (op == "Ceil")
             return sizes(_each(lambda top: (top + up) // x.bottom, x.tops), x.dtype)
         case "Cast":
-            return _cast(x, dtype_of(call["to"]))
+            return _cast(x, call.cast_type())
         case "Clip":
             for bound, pick in ((call[1], _LARGER), (call[2], _SMALLER)):
                 if bound is not None:

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 
 from tickwise.errors import CaptureError, Refusal, not_streamable, unsupported
-from tickwise.importers.onnx.file import File, Invalid
+from tickwise.importers.onnx.file import MOST_ELEMENTS, File, Invalid, dtype_of
 from tickwise.importers.onnx.part import EXPORT_FIX
 from tickwise.importers.onnx.values import Empty, Parts, Sizes, computed_dtype, shape_of
 from tickwise.ir import Length, Size
@@ -18,13 +18,14 @@ from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
 
 LOWERINGS: dict[str, Callable[["Call"], Any]] = {}
-MOST_ELEMENTS = 1 << 26  # in a frame, or in a constant that the file computes
 MOST_STEPS = 1 << 20  # in one pad, stride or kernel
 
 # Runtimes disagree on what any number but 0 and 1 means for these.
-_FLAGS = """allowzero antialias ceil_mode count_include_pad exclusive fmod interleaved inverse
+_FLAGS = frozenset(
+    """allowzero antialias ceil_mode count_include_pad exclusive fmod interleaved inverse
     is_causal keepdims layout linear_before_reset new_axis noop_with_empty_axes onesided periodic
     reverse select_last_index transA transB upper""".split()
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -58,7 +59,7 @@ def check_size(shape: Sequence[Size]) -> None:
 
 
 def too_large(what: str) -> Refusal:
-    return unsupported(f"asks for {what}, which is too large", "check that the file is intact")
+    return unsupported(f"asks for {what}, which is too large", "use a smaller size, or cut it off")
 
 
 def shown(shape: Sequence[Size]) -> str:
@@ -100,7 +101,7 @@ def schema_of(op: str, opset: int) -> Any:
 
 
 @functools.cache
-def _defaults(op: str, opset: int) -> dict[str, onnx.AttributeProto]:
+def defaults_of(op: str, opset: int) -> dict[str, onnx.AttributeProto]:
     schema = schema_of(op, opset)
     declared = schema.attributes.values() if schema else ()
     return {each.name: each.default_value for each in declared if each.default_value.type}
@@ -110,7 +111,7 @@ def _decoded(attribute: onnx.AttributeProto, file: File) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if attribute.type == attribute.STRINGS:
         return [text.decode(errors="replace") for text in value]
-    if attribute.type == attribute.TENSOR:
+    if attribute.type in (attribute.TENSOR, attribute.SPARSE_TENSOR):
         return file.array(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
@@ -125,6 +126,7 @@ class Call:
     named: Mapping[str, Any]
     # An input as a function of T, if it reads no data.
     by_length: Callable[[int], PairMask | None] = lambda _: None
+    _read: set[str] = field(default_factory=set, compare=False)  # the names asked for so far
 
     @classmethod
     def of(cls, node: onnx.NodeProto, opset: int, inputs: Sequence[Any], file: File) -> "Call":
@@ -133,10 +135,11 @@ class Call:
         check(schema.min_input <= len(inputs) <= schema.max_input, f"has {len(inputs)} inputs")
         count = len(node.output)
         check(schema.min_output <= count <= schema.max_output, f"has {count} outputs")
-        attributes = {**_defaults(node.op_type, opset), **{a.name: a for a in node.attribute}}
+        attributes = {**defaults_of(node.op_type, opset), **{a.name: a for a in node.attribute}}
+        # ONNX leaves names that start so to the tools that write files.
+        attributes = {name: a for name, a in attributes.items() if str(name)[:2] != "__"}
         for name, attribute in attributes.items():
             known = name in declared and int(declared[name].type) == attribute.type
-            known &= name not in _FLAGS or attribute.i in (0, 1)
             check(known and not attribute.ref_attr_name, f"has a wrong attribute, `{name}`")
         for name, wanted in declared.items():
             check(name in attributes or not wanted.required, f"lacks its attribute `{name}`")
@@ -152,6 +155,9 @@ class Call:
                 dtype = types.setdefault(formal.type_str, value.dtype)
                 fits = dtype == value.dtype and _type_name(dtype) in formal.types
                 check(fits, f"cannot take {value.dtype} as `{formal.name}`")
+        for name in sorted(_FLAGS.intersection(attributes)):
+            if named[name] not in (0, 1):
+                raise unsupported(f"has {name}={named[name]}", f"use {name}=0 or {name}=1")
         return cls(node, opset, tuple(inputs), named)
 
     @property
@@ -161,8 +167,26 @@ class Call:
     def __getitem__(self, key: int | str) -> Any:
         """An input by its position or name, or an attribute; None if it is absent."""
         if isinstance(key, str):
+            self._read.add(key)
             return self.named.get(key)
         return self.inputs[key] if key < len(self.inputs) else None
+
+    def ignore(self, *names: str) -> None:
+        """For attributes that cannot change the result of this lowering."""
+        self._read.update(names)
+
+    def refuse_unread(self) -> None:
+        """After a lowering: an attribute that it never asked for has to have its default."""
+        defaults = defaults_of(self.op, self.opset)
+        for attribute in self.node.attribute:
+            name, value = attribute.name, onnx.helper.get_attribute_value
+            if name in self._read or name not in self.named:
+                continue
+            if name not in defaults or value(attribute) != value(defaults[name]):
+                raise unsupported(
+                    f"has an attribute `{name}`, which tickwise does not handle",
+                    "export the model without it",
+                )
 
     def on(self, inputs: Sequence[Any]) -> "Call":
         """The same node with other values as its inputs."""
@@ -230,6 +254,21 @@ class Call:
     def axes(self, rank: int, key: str = "axes") -> list[int] | None:
         values = self.ints(key)
         return None if values is None else checked_axes(values, rank)
+
+    def reduced_axes(self, rank: int) -> list[int]:
+        """Of a `Reduce` op, which may name one twice."""
+        named, if_none = self.ints("axes"), () if self["noop_with_empty_axes"] else range(rank)
+        return sorted({checked_axes([axis], rank)[0] for axis in named or if_none})
+
+    def cast_type(self) -> np.dtype[Any]:
+        """Of a `Cast` that streams. Its other attributes are for 8-bit floats, which do not."""
+        self.ignore("round_mode", "saturate")
+        return dtype_of(self["to"])
+
+    def check_precision(self, key: str) -> None:
+        """An attribute that names the type in which to compute may ask for no less than float32."""
+        if self[key]:
+            computed_dtype(dtype_of(self[key]))
 
     def choice(self, key: str, *known: str) -> str:
         if self[key] not in known:

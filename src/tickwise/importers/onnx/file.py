@@ -15,7 +15,10 @@ from google.protobuf.message import DecodeError
 from tickwise.errors import BadInput, Unsupported
 
 OLDEST_OPSET = 11
+MOST_ELEMENTS = 1 << 26  # in a frame, or in a constant that the file computes
 _LARGEST_PROTOBUF = 2**31
+
+Stored = onnx.TensorProto | onnx.SparseTensorProto
 
 
 class Invalid(Exception):
@@ -40,8 +43,13 @@ class File:
             raise BadInput(f"cannot read {path}: {cause.strerror}") from cause
         except DecodeError as cause:
             raise file_error(path, "it is cut short, or is not an ONNX file") from cause
-        if not file.proto.graph.output or file.opset is None:
+        if not file.proto.graph.output or not file.proto.opset_import:
             raise file_error(path, "it holds no ONNX graph with outputs and an opset")
+        if file.opset is None:
+            raise Unsupported(
+                f"{path} uses none of ONNX's standard ops. Fix: export it with those in "
+                "docs/onnx.md."
+            )
         newest = onnx.defs.onnx_opset_version()
         if not OLDEST_OPSET <= file.opset <= newest:
             fix = "export it again, or convert it with `onnx.version_converter`"
@@ -59,20 +67,41 @@ class File:
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         """Without those that have a stored value, as weights do in older files."""
-        stored = {tensor.name for tensor in self.proto.graph.initializer}
+        stored = stored_in(self.proto.graph)
         return tuple(dict.fromkeys(x.name for x in self.proto.graph.input if x.name not in stored))
 
     @cached_property
     def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
         return {(each.domain, each.name, each.overload): each for each in self.proto.functions}
 
-    def array(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def array(self, tensor: Stored) -> np.ndarray:
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor)
         try:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError("a size is negative")
             return onnx.numpy_helper.to_array(self.inlined(tensor))
         except (ValueError, TypeError, KeyError, OverflowError) as cause:
             raise Invalid(f"has a tensor `{tensor.name}` that cannot be read ({cause})") from cause
+
+    def _dense(self, sparse: onnx.SparseTensorProto) -> np.ndarray:
+        name, shape = sparse.values.name, tuple(sparse.dims)
+        values, index = self.array(sparse.values), self.array(sparse.indices)
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise Unsupported(
+                f"{self.path} has a sparse tensor `{name}` of shape {list(shape)}, which is too "
+                "large. Fix: store it as a dense tensor."
+            )
+        try:
+            dense = np.zeros(shape, values.dtype)
+            if index.ndim == 2:
+                index = np.ravel_multi_index(tuple(index.T), shape)
+            if index.shape != values.shape or (index < 0).any():
+                raise ValueError("its indices do not fit its values")
+            dense.reshape(-1)[index] = values
+        except (ValueError, TypeError, IndexError) as cause:
+            raise Invalid(f"has a tensor `{name}` that cannot be read ({cause})") from cause
+        return dense
 
     def inlined(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
         """The tensor, holding any data that it keeps in another file."""
@@ -119,6 +148,11 @@ def dtype_of(code: int) -> np.dtype[Any]:
         raise Invalid(f"has an unknown element type, {code}") from None
 
 
+def stored_in(graph: onnx.GraphProto) -> dict[str, Stored]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         if attribute.type == attribute.GRAPH:
@@ -129,7 +163,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and whatever its subgraphs take from around them."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own = {x.name for x in graph.input} | stored_in(graph).keys()
         own.update(name for inner in graph.node for name in inner.output)
         inside = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in (*inside, *(y.name for y in graph.output)) if name not in own]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tickwise.errors import Blocker, CaptureError, Refusal
+from tickwise.errors import Blocker, CaptureError, Refusal, unsupported
 from tickwise.importers.assembly import Unknown, stand_in, unexpected
 from tickwise.importers.onnx import arithmetic, ops, places, positional, reference
 from tickwise.importers.onnx.call import LOWERINGS, Call, check_size
@@ -115,7 +115,14 @@ def _evaluate(call: Call) -> Any:
     if call.op == "Constant":
         return LOWERINGS[call.op](call)
     if is_constant(call):
-        return reference.fold(call)
+        if call.op == "Dropout":
+            ops.elementwise.check_not_training(call)
+        try:
+            return reference.fold(call)
+        except reference.NotComputed as cause:
+            if call.op not in LOWERINGS:
+                raise unsupported(str(cause), "store its result in the file instead") from cause
+            call = call.on(call.inputs)  # the lowering has read nothing yet
     if call.op not in LOWERINGS:
         if call.has(Unknown) and reference.has_definition(call):
             return [Unknown()] * len(call.node.output)
@@ -123,9 +130,10 @@ def _evaluate(call: Call) -> Any:
     if call.has(Unknown):
         return [Unknown()] * len(call.node.output)
     are_known = all(isinstance(x, np.ndarray | Sizes | None) for x in call.inputs)
-    if are_known and call.has(Sizes) and (result := arithmetic.compute(call)) is not None:
-        return result
-    return ops.lower(call)
+    result = arithmetic.compute(call) if are_known and call.has(Sizes) else None
+    result = ops.lower(call) if result is None else result
+    call.refuse_unread()
+    return result
 
 
 def refused(node: onnx.NodeProto, inputs: Sequence[Slot | None], *own: Blocker) -> list[Slot]:

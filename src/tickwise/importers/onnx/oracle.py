@@ -19,6 +19,10 @@ _FATAL_ONLY = 4
 def _prepare(graph: onnx.GraphProto, file: File) -> None:
     """Loads the data, so that ONNX Runtime opens no file, and drops shapes that may be frozen."""
     held = [a.t for node in graph.node for a in node.attribute if a.type == a.TENSOR]
+    sparse = [a.sparse_tensor for n in graph.node for a in n.attribute if a.type == a.SPARSE_TENSOR]
+    held += [
+        t for each in (*graph.sparse_initializer, *sparse) for t in (each.values, each.indices)
+    ]
     for tensor in (*graph.initializer, *held):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.CopyFrom(file.inlined(tensor))
@@ -42,6 +46,9 @@ def _cut_model(walk: Walk) -> onnx.ModelProto:
     outputs = [onnx.ValueInfoProto(name=name) for name in walk.outputs]
     weights = [tensor for tensor in original.graph.initializer if tensor.name in read]
     graph = onnx.helper.make_graph(part.nodes, "part", inputs, outputs, weights)
+    graph.sparse_initializer.extend(
+        tensor for tensor in original.graph.sparse_initializer if tensor.values.name in read
+    )
     for node in graph.node:  # a node with several outputs can also make one that was cut
         node.output[:] = [f"{y} unused" if y in part.inputs else y for y in node.output]
     _prepare(graph, walk.file)

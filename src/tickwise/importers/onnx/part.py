@@ -13,7 +13,7 @@ import onnx
 
 from tickwise.errors import BadInput, CaptureError
 from tickwise.importers.example import Example, TimeDims
-from tickwise.importers.onnx.file import File, Invalid, dtype_of, file_error, names_read
+from tickwise.importers.onnx.file import File, Invalid, dtype_of, file_error, names_read, stored_in
 from tickwise.ir import FLOAT
 
 EXPORT_FIX = "export it with time as a dynamic axis, or compile the PyTorch module itself"
@@ -44,7 +44,7 @@ class Part:
     @classmethod
     def of(cls, file: File, inputs: Names = None, outputs: Names = None) -> "Part":
         graph = file.proto.graph
-        stored = {tensor.name for tensor in graph.initializer}
+        stored = stored_in(graph)
         own_inputs = file.inputs
         made = [
             (name, index) for index, node in enumerate(graph.node) for name in node.output if name
@@ -112,7 +112,7 @@ class Part:
         return Declared(name, shape, dtype, labels or ("",) * len(shape or ()))
 
     def _implied_shape(self, name: str) -> tuple[int | None, ...] | None:
-        weights = {tensor.name: tensor.dims for tensor in self.file.proto.graph.initializer}
+        weights = {name: tensor.dims for name, tensor in stored_in(self.file.proto.graph).items()}
         for node in self.nodes:
             if len(node.input) < 2 or node.input[0] != name:
                 continue

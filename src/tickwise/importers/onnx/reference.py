@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from tickwise.importers.onnx.call import Call, check, check_size, schema_of
+from tickwise.importers.onnx.call import Call, check_size, defaults_of, schema_of
+from tickwise.importers.onnx.constants import FOLDS
 from tickwise.importers.onnx.file import Invalid, dtype_of
 from tickwise.importers.onnx.values import Parts, element_type, shape_of
 from tickwise.ir import Length, Size
@@ -24,6 +24,10 @@ _NOT_FOLDED = frozenset(
 )
 
 
+class NotComputed(Invalid):
+    """The reference failed on a node, which may be the fault of either."""
+
+
 def can_fold(op: str) -> bool:
     return op not in _NOT_FOLDED
 
@@ -33,7 +37,9 @@ def _standalone(call: Call) -> onnx.NodeProto:
     inputs = ["" if x is None else f"x{index}" for index, x in enumerate(call.inputs)]
     outputs = [f"y{index}" for index in range(len(call.node.output))]
     node = onnx.helper.make_node(call.op, inputs, outputs)
-    node.attribute.extend(call.node.attribute)
+    # The reference would take a missing attribute from the newest opset.
+    given = {**defaults_of(call.op, call.opset), **{a.name: a for a in call.node.attribute}}
+    node.attribute.extend(attribute for name, attribute in given.items() if name in call.named)
     for attribute in node.attribute:
         if attribute.type == attribute.TENSOR:
             attribute.t.CopyFrom(onnx.numpy_helper.from_array(call[attribute.name]))
@@ -84,12 +90,11 @@ def result_types(call: Call) -> list[tuple[list[Size], np.dtype[Any]] | None]:
     return [described(found[y].tensor_type) if y in found else None for y in node.output]
 
 
-def evaluate(call: Call, inputs: Sequence[Any]) -> list[Any]:
-    """The node's outputs for these arrays in place of its inputs."""
+def _by_reference(call: Call) -> Any:
     node = _standalone(call)
     feeds = {
         name: list(x) if isinstance(x, Parts) else x
-        for name, x in zip(node.input, inputs, strict=True)
+        for name, x in zip(node.input, call.inputs, strict=True)
         if name
     }
     graph = onnx.helper.make_graph(
@@ -98,29 +103,37 @@ def evaluate(call: Call, inputs: Sequence[Any]) -> list[Any]:
         [onnx.ValueInfoProto(name=name) for name in feeds],
         [onnx.ValueInfoProto(name=name) for name in node.output],
     )
+    return ReferenceEvaluator(graph, {"": call.opset}).run(None, feeds)
+
+
+def _evaluate(call: Call) -> list[Any]:
     try:
         with np.errstate(all="ignore"):
-            results: Any = ReferenceEvaluator(graph, {"": call.opset}).run(None, feeds)
-    except Exception as cause:  # the reference ops raise whatever NumPy does
+            own = FOLDS[call.op](call) if call.op in FOLDS else None
+            results = _by_reference(call) if own is None else [own]
+    except Invalid:
+        raise
+    except Exception as cause:  # whatever NumPy raises
         reason = str(cause.__cause__ or cause).strip().partition("\n")[0][:200]
-        raise Invalid(f"cannot be computed: {reason}") from cause
-    return [Parts(y) if isinstance(y, list) else np.asarray(y) for y in results]
+        raise NotComputed(f"cannot be computed: {reason}") from cause
+    return [Parts(y) if isinstance(y, list | Parts) else np.asarray(y) for y in results]
 
 
 def fold(call: Call) -> list[Any]:
     """The outputs of a node whose inputs are all constants."""
     if any(isinstance(x, Parts) for x in call.inputs):
-        return evaluate(call, call.inputs)
+        return _evaluate(call)
     if call.op == "Range":  # runtimes also take its numbers as vectors of one
         call = dataclasses.replace(call, inputs=tuple(x.squeeze() for x in call.inputs))
     given, types = sum(x.size for x in call.inputs if x is not None), result_types(call)
     for shape, _ in filter(None, types):
         if not 0 <= math.prod(static(shape)) <= given:
             check_size(shape)
-    results = evaluate(call, call.inputs)
-    for index, (y, expected) in enumerate(zip(results, types, strict=True)):
+    results = _evaluate(call)
+    for index, (y, expected) in enumerate(zip(results, types, strict=False)):
         if expected is not None:
-            check(y.shape == tuple(expected[0]), "has operands that do not fit each other")
+            if y.shape != tuple(expected[0]):
+                raise NotComputed("has operands that do not fit each other")
             results[index] = y.astype(expected[1], copy=False)
     return results
 

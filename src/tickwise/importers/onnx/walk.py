@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import ChainMap
-from collections.abc import Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from tickwise.importers.assembly import Assembly, Unknown
 from tickwise.importers.example import Example, TimeDims
 from tickwise.importers.onnx import arithmetic, functions, ops, places, reference
 from tickwise.importers.onnx.call import LOWERINGS, Call, check, schema_of
-from tickwise.importers.onnx.file import Invalid, file_error, is_standard, names_read
+from tickwise.importers.onnx.file import (
+    Invalid,
+    Stored,
+    file_error,
+    is_standard,
+    names_read,
+    stored_in,
+)
 from tickwise.importers.onnx.nodes import is_constant, lower, refused, settled
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.slots import Slot, all_blockers
@@ -24,6 +31,7 @@ from tickwise.importers.onnx.values import (
     element_type,
 )
 from tickwise.ir.model import Model
+from tickwise.ops.array import Array
 from tickwise.ops.builder import Builder
 
 Scope = MutableMapping[str, Slot]
@@ -45,9 +53,9 @@ class Walk:
             names = [places.plain(name) for name in part.inputs]
             arrays = self.assembly.add_inputs(names, example, computed_dtype)
             needed = {*part.outputs, *(name for node in part.nodes for name in names_read(node))}
-            stored = self.file.proto.graph.initializer
+            stored = stored_in(self.file.proto.graph).items()
             try:
-                self.slots.update(self.constants(x for x in stored if x.name in needed))
+                self.slots.update(self.constants({name: x for name, x in stored if name in needed}))
             except Invalid as cause:
                 raise file_error(self.file.path, f"it {cause}") from cause
             self.slots.update(zip(part.inputs, (Slot(x, True) for x in arrays), strict=True))
@@ -63,8 +71,8 @@ class Walk:
     def model(self) -> Model:
         return self.assembly.model(tuple if len(self.outputs) > 1 else None)
 
-    def constants(self, tensors: Iterable[onnx.TensorProto]) -> dict[str, Slot]:
-        arrays = {tensor.name: self.file.array(tensor) for tensor in tensors}
+    def constants(self, tensors: Mapping[str, Stored]) -> dict[str, Slot]:
+        arrays = {name: self.file.array(tensor) for name, tensor in tensors.items()}
         for name, array in arrays.items():
             self.assembly.builder.name(array, places.plain(name))
         return {name: Slot(array) for name, array in arrays.items()}
@@ -77,6 +85,8 @@ class Walk:
         assembly.blockers += all_blockers(slot.blockers for slot in results.values())
         for name, slot in results.items():
             try:
+                if isinstance(slot.value, Array):
+                    computed_dtype(slot.value.dtype)
                 assembly.add_output(slot.value, places.plain(name))
             except Refusal as refusal:
                 assembly.blockers.append(Blocker(assembly.name, f"output `{name}`", refusal))
@@ -97,8 +107,8 @@ class Walk:
             except Invalid as cause:
                 where = f"node `{places.label(place)}` ({places.plain(place.op_type)})"
                 raise BadInput(
-                    f"{where} of {self.file.path.name} {cause}. Fix: check the example's shape; "
-                    "if that is right, the file is damaged."
+                    f"{where} of {self.file.path.name} {cause}. Fix: check the example's shape, "
+                    "and that ONNX Runtime runs the file on it."
                 ) from cause
             scope.update((name, y) for name, y in zip(node.output, results, strict=False) if name)
 
@@ -114,7 +124,10 @@ class Walk:
         if not is_standard(node.domain) or schema_of(node.op_type, opset) is None:
             return refused(node, inputs, places.blocker(place, ops.missing(node, None)))
         given = [slot for slot in inputs if slot is not None]
-        call = Call.of(node, opset, [slot and slot.value for slot in inputs], self.file)
+        try:
+            call = Call.of(node, opset, [slot and slot.value for slot in inputs], self.file)
+        except Refusal as refusal:
+            return refused(node, inputs, places.blocker(place, refusal))
         if call.op == "Identity":
             return given
         if call.op == "If":
@@ -167,7 +180,7 @@ class Walk:
             return refused(call.node, [condition], places.blocker(place, refusal))
         graph = call["then_branch" if taken else "else_branch"]
         check(len(graph.output) == len(call.node.output), "has a branch with other outputs")
-        inner = ChainMap(self.constants(graph.initializer), scope)
+        inner = ChainMap(self.constants(stored_in(graph)), scope)
         within = None if place is call.node else place
         return self.nested(graph.node, inner, call.opset, within, [y.name for y in graph.output])
 

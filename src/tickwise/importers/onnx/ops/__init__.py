@@ -17,6 +17,7 @@ from tickwise.importers.onnx.ops import (
     indexing,
     layout,
     linear,
+    quantised,
     recurrent,
     reductions,
     resize,
@@ -34,6 +35,7 @@ __all__ = [
     "indexing",
     "layout",
     "linear",
+    "quantised",
     "recurrent",
     "reductions",
     "resize",
@@ -90,7 +92,10 @@ def missing(node: onnx.NodeProto, call: Call | None) -> Refusal:
     if name in _SIZED_BY_DATA:
         return not_streamable("has a shape that depends on the data", "use `Where` with a mask")
     if "Quantize" in name or "Integer" in name or name.startswith("QLinear"):
-        return unsupported("computes with quantised values", "use the model's float32 version")
+        return unsupported(
+            "computes with quantised values",
+            "use the model's float32 version, or one with QuantizeLinear and DequantizeLinear pairs",
+        )
     return unsupported(
         f"uses `{name}`, which tickwise does not have",
         "write it with the ops in docs/onnx.md, or cut it off with `inputs` or `outputs`",

@@ -14,7 +14,6 @@ from tickwise.importers.onnx.call import (
     same_size,
     shown,
 )
-from tickwise.importers.onnx.file import dtype_of
 from tickwise.importers.onnx.ops.elementwise import check_not_training
 from tickwise.importers.onnx.ops.layout import resolved_shape
 from tickwise.importers.onnx.values import NanWeights, Positional, shape_of
@@ -57,7 +56,7 @@ def on_weights(call: Call) -> Any:
             return on_scores("softmax", scores, call.axis(scores.rank))
         case ("Reshape", [Scores() as scores, _]):
             return on_scores("reshape", scores, resolved_shape(call, shape_of(scores)))
-        case ("Cast", [Scores() as scores]) if dtype_of(call["to"]) == FLOAT:
+        case ("Cast", [Scores() as scores]) if call.cast_type() == FLOAT:
             return scores
         case ("Dropout", [Scores() as scores, *_]):
             check_not_training(call)
@@ -66,9 +65,8 @@ def on_weights(call: Call) -> Any:
 
 
 def _by_head(call: Call, index: int, key: str) -> Array:
-    x = call.array(index, 3)
+    x, heads = call.array(index, 3), call[key] or 0
     if x.rank == 3:
-        heads = call[key] or 0
         check(heads > 0 and x.static_size(2, "compares") % heads == 0, f"has a wrong `{key}`")
         return x.split(2, heads, -1).move(2, 1)
     check(x.rank == 4, f"needs 3 or 4 axes, got shape {shown(x.shape)}")
@@ -83,7 +81,10 @@ def attend(call: Call) -> Array:
             "has a cache, a cap, lengths or a window size",
             "export the model without its cache, and with a mask for the window",
         )
-    check(call["scale"] is None or call["scale"] > 0, f"has a scale of {call['scale']}")
+    if call["scale"] is not None and not call["scale"] > 0:
+        raise unsupported(f"has a scale of {call['scale']}", "use a positive one")
+    call.check_precision("softmax_precision")
+    call.ignore("qk_matmul_output_mode")  # for a further output
     query = _by_head(call, 0, "q_num_heads")
     key, value = (_by_head(call, index, "kv_num_heads") for index in (1, 2))
     for a, b in ((query.shape[::3], key.shape[::3]), (key.shape[:3], value.shape[:3])):

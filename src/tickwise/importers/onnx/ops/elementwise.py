@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from tickwise.importers.onnx.call import Call, check, check_broadcast, lowers
-from tickwise.importers.onnx.file import dtype_of
 from tickwise.importers.onnx.values import computed_dtype
 from tickwise.ops.array import Array, lift
 from tickwise.ops.composites.elementwise import activations as a
@@ -44,7 +43,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     **{op: ATEN[op.lower()] for op in ("Relu", "Softplus")},
     "Div": _divide,
     "Max": _chained(p.maximum),
-    "Mean": lambda *terms: _chained(p.add)(*terms) * (1 / len(terms)),
+    "Mean": lambda *terms: _chained(p.add)(*terms) / len(terms),
     "Min": _chained(p.minimum),
     "PRelu": a.leaky_relu,
     "Sign": _sign,
@@ -55,7 +54,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
 lowers(*_PLAIN)(lambda call: _PLAIN[call.op](*_operands(call)))
 
 _WITH_ATTRIBUTES: dict[str, Callable[[Array, Call], Any]] = {
-    "Cast": lambda x, call: p.cast(x, computed_dtype(dtype_of(call["to"]))),
+    "Cast": lambda x, call: p.cast(x, computed_dtype(call.cast_type())),
     "Celu": lambda x, call: ATEN["celu"](x, call["alpha"]),
     "Elu": lambda x, call: a.elu(x, call["alpha"]),
     "Gelu": lambda x, call: a.gelu(x, call.choice("approximate", "none", "tanh")),
@@ -81,8 +80,10 @@ def power(call: Call) -> Array:
     number = exponent.tensor.scalar if not any(exponent.axes) else None
     if x.dtype.kind != "f" and isinstance(number, float) and number.is_integer():
         number = int(number)
-    y = a.power(x.with_rank(exponent.rank), exponent if number is None else number)
-    return p.cast(y, x.dtype)
+    base = x.with_rank(exponent.rank)
+    if x.dtype.kind != "f" and not (isinstance(number, int) and 0 < number < 64):
+        base = p.cast(base, np.dtype(np.float64))  # as ONNX Runtime does
+    return p.cast(a.power(base, exponent if number is None else number), x.dtype)
 
 
 @lowers("Mod")
@@ -107,6 +108,7 @@ def dropout(call: Call) -> Any:
 
 
 def check_not_training(call: Call) -> None:
+    call.ignore("ratio", "seed")  # they only matter in training
     training = call.constant("training_mode", "a mode")
     if training is not None and np.any(training):
         ratio = call.constant("ratio", "a ratio")

@@ -38,9 +38,9 @@ from tickwise.ops.table import ATEN
 def constant(call: Call) -> np.ndarray:
     check(len(call.named) == 1, "needs one value")
     ((name, value),) = call.named.items()
-    if name == "sparse_value" or "string" in name:
-        raise unsupported(f"holds a {name}", "store a dense tensor of numbers")
-    return np.asarray(value, None if name == "value" else FLOAT if "float" in name else INDEX)
+    if "string" in name:
+        raise unsupported(f"holds a {name}", "store a tensor of numbers")
+    return np.asarray(value, FLOAT if "float" in name else INDEX if "int" in name else None)
 
 
 def _shape(call: Call) -> tuple[Size, ...]:
@@ -75,6 +75,7 @@ def constant_of_shape(call: Call) -> Array | Empty:
 
 @lowers("Range")
 def count_up(call: Call) -> Array:
+    call.ignore("stash_type")  # for 16-bit floats
     ends = [call.sizes(index) or [] for index in range(3)]
     check(all(len(each) == 1 for each in ends), "needs three single numbers")
     (start,), (limit,), (step,) = ends
@@ -87,8 +88,8 @@ def count_up(call: Call) -> Array:
 
 def resolved_shape(call: Call, own: Sequence[Size]) -> list[Size]:
     """What `Reshape` asks for, with its zeros replaced."""
-    asked = call.sizes(1) or []
-    copied = [axis for axis, size in enumerate(asked) if size == 0 and not call["allowzero"]]
+    asked, keeps_zeros = call.sizes(1) or [], call["allowzero"]
+    copied = [axis for axis, size in enumerate(asked) if size == 0 and not keeps_zeros]
     check(max(copied, default=-1) < len(own), f"cannot reshape {shown(own)} to {shown(asked)}")
     return [own[axis] if axis in copied else size for axis, size in enumerate(asked)]
 
@@ -279,7 +280,7 @@ def split_to_sequence(call: Call) -> Parts:
     if sizes is None or not call["split"].shape:
         sizes = _pieces(x.static_size(axis, "splits"), static(sizes or [1])[0])
     parts = _split(x, axis, sizes)
-    drops_axis = call["split"] is None and not call["keepdims"]
+    drops_axis = not call["keepdims"] and call["split"] is None
     return Parts(y.squeeze(axis) if drops_axis else y for y in parts)
 
 
@@ -297,7 +298,9 @@ def sequence_at(call: Call) -> Any:
 @lowers("SequenceInsert")
 def sequence_insert(call: Call) -> Parts:
     parts = list(_sequence(call))
-    parts.insert(call.integer(2, len(parts)), call[1])
+    position = call.integer(2, len(parts))
+    check(abs(position) <= len(parts), f"inserts at {position} among {len(parts)} tensors")
+    parts.insert(position, call[1])
     return Parts(parts)
 
 

@@ -43,10 +43,10 @@ def matmul(call: Call) -> Any:
 def gemm(call: Call) -> Any:
     a, b = (call.array(index) for index in (0, 1))
     check(a.rank > 0 and b.rank == 2, f"multiplies {shown(a.shape)} by {shown(b.shape)}")
-    a = a.move(-1, -2) if call["transA"] else a
+    a = a.move(-1, -2) if call["transA"] and a.rank > 1 else a
     b = b.move(0, 1) if call["transB"] else b
     same_size(a.shape[-1], b.shape[0], "its factors")
-    if call[2] is None:
+    if not call["beta"] or call[2] is None:
         y = linear.matmul(a, b)
         return _typed(y if call["alpha"] == 1 else y * call["alpha"], a)
     bias = call.array(2)

@@ -18,6 +18,7 @@ _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid",
 
 
 def _kind(call: Call, directions: int) -> str:
+    call.ignore("activation_alpha", "activation_beta")  # these activations take neither
     usual = _ACTIVATIONS[call.op]
     given = [name.lower() for name in call["activations"] or usual * 2][: len(usual) * directions]
     is_rectified = call.op == "RNN" and given == ["relu"] * directions

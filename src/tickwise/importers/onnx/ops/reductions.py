@@ -1,6 +1,7 @@
 """Reductions, running totals and normalisations."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,13 +36,25 @@ def _product(x: Array, axes: list[int], _keep: bool) -> Array:
     return x
 
 
+def _mean(x: Array, axes: list[int], keep: bool) -> Array:
+    if x.dtype.kind == "f":
+        return r.mean(x, axes, keep)
+    count = math.prod(x.static_size(axis, "averages") for axis in axes)
+    return p.div(r.total(x, axes, keep), count, "trunc")
+
+
+def _precise(x: Array) -> Array:
+    """For a root or a logarithm, which float32 would not give to the nearest integer."""
+    return x if x.dtype.kind == "f" else p.cast(x, np.dtype(np.float64))
+
+
 _REDUCTIONS: dict[str, Callable[[Array, list[int], bool], Array]] = {
-    "L1": lambda x, *where: r.norm(x, 1, *where),
-    "L2": lambda x, *where: r.norm(x, 2, *where),
-    "LogSum": lambda *arguments: p.log(r.total(*arguments)),
-    "LogSumExp": r.logsumexp,
+    "L1": lambda x, *where: r.total(p.absolute(x), *where),
+    "L2": lambda x, *where: r.norm(_precise(x), 2, *where),
+    "LogSum": lambda x, *where: p.log(r.total(_precise(x), *where)),
+    "LogSumExp": lambda x, *where: r.logsumexp(_precise(x), *where),
     "Max": r.amax,
-    "Mean": r.mean,
+    "Mean": _mean,
     "Min": r.amin,
     "Prod": _product,
     "Sum": r.total,
@@ -52,7 +65,7 @@ _REDUCTIONS: dict[str, Callable[[Array, list[int], bool], Array]] = {
 @lowers(*(f"Reduce{name}" for name in _REDUCTIONS))
 def reduce(call: Call) -> Array:
     x = call.array()
-    axes = call.axes(x.rank) or ([] if call["noop_with_empty_axes"] else list(range(x.rank)))
+    axes = call.reduced_axes(x.rank)
     # Over no axes, what comes before and after the reduction still applies.
     y = _REDUCTIONS[call.op.removeprefix("Reduce")](x.unsqueeze(-1), axes or [x.rank], True)
     return p.cast(y.squeeze(-1, *([] if call["keepdims"] else axes)), x.dtype)
@@ -107,6 +120,7 @@ def _per_channel(call: Call, x: Array, count: int) -> list[Array]:
 def batch_norm(call: Call) -> Array:
     x = call.array(0, 2)
     training = bool(call["training_mode"]) or len(call.node.output) > 1
+    call.ignore("momentum")
     weight, bias, average, variance = _per_channel(call, x, 4)
     return r.batch_norm(x, weight, bias, average, variance, training, 0, call["epsilon"])
 
@@ -120,6 +134,7 @@ def instance_norm(call: Call) -> Array:
 @lowers("GroupNormalization")
 def group_norm(call: Call) -> Array:
     x, groups = call.array(0, 2), call["num_groups"]
+    call.check_precision("stash_type")
     channels = x.static_size(1, "normalises")
     check(groups > 0 and channels % groups == 0, f"splits {channels} channels in {groups} groups")
     if call.opset >= 21:
@@ -135,6 +150,7 @@ def group_norm(call: Call) -> Array:
 @lowers("LayerNormalization", "RMSNormalization")
 def layer_norm(call: Call) -> Array:
     x = call.array(0, 1)
+    call.check_precision("stash_type")
     shape: Any = x.shape[call.axis(x.rank) :]
     weight, bias = (None if call[i] is None else p.cast(call.array(i), x.dtype) for i in (1, 2))
     check_broadcast(x.shape, *(each.shape for each in (weight, bias) if each is not None))

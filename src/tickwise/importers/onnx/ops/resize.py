@@ -78,6 +78,7 @@ def _over_time(call: Call, x: Array, axis: int, factor: Fraction, scale: np.floa
 def resize(call: Call) -> Array:
     x = call.array(0, 1)
     mode = call.choice("mode", "nearest", "linear")
+    call.ignore("cubic_coeff_a", "exclude_outside", "extrapolation_value")  # for other modes
     placement = call.choice("coordinate_transformation_mode", *_PLACEMENTS)
     rounded = _ROUNDINGS[call.choice("nearest_mode", *_ROUNDINGS)]
     if call["antialias"] or call["keep_aspect_ratio_policy"] not in (None, "stretch"):

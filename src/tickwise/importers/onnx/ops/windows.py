@@ -75,6 +75,8 @@ def _geometry(
 
 
 def _auto_pad(call: Call) -> str:
+    if not call["auto_pad"]:
+        return "NOTSET"
     return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
@@ -146,6 +148,7 @@ def pool(call: Call) -> Array:
         check(widest < window.span, "pads by as much as its kernel")
     ceil &= not _auto_pad(call).startswith("SAME")
     if call.op == "MaxPool":
+        call.ignore("storage_order")  # for a further output
         return pooling.pooled_maximum(x, sides, ceil)
     if call.op == "AveragePool":
         return pooling.pooled_mean(x, sides, ceil, bool(call["count_include_pad"]))
