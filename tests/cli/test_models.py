@@ -172,6 +172,13 @@ def test_an_onnx_file_serves_every_command_and_tells_its_shape(tickwise):
         ([None, None, None], "--time-dim 1 --shape 1,9,5", (1, "n", 5)),
         ([None, None, 2], "", "any of the axes [0, 1]; pass --time-dim"),
         (["batch", 2, 100], "", "no axis open for time"),
+        (["unk__7", 12, 5], "", "axis 0 may be a batch"),
+        (["unk__7", 12], "", "pass --time-dim 0"),
+        ([None, 1, 100], "", "axis 0 may be a batch"),
+        (["n_samples", "s1", 5], "", "axis 0 may be a batch"),
+        (["unk__7", 12, 5], "--time-dim 0", ("n", 12, 5)),
+        (["sequence_length", 1, 5], "", ("n", 1, 5)),
+        (["s0", "batch", 5], "", ("n", 1, 5)),
         ([None, None, None], "--time-dim 2", "pass --shape"),
         (None, "", "pass --shape"),
         ([None, 2], "--time-dim 0,1", "a --time-dim for each of `x`, got 2"),
@@ -187,6 +194,13 @@ def test_time_is_found_among_the_open_axes_or_asked_for(tickwise, shape, options
     else:
         program = tw.load("net.tick", backend="torch")
         assert program._interface.model.inputs[0].shape("n") == expected
+
+
+def test_the_rows_of_a_table_are_taken_for_time_with_a_warning(tickwise):
+    save_onnx([("Relu", ["x"], "y", {})], [None, 2])
+    status, _, err = tickwise("explain net.onnx --backend torch")
+    assert status == 0 and re.search("warning: .*may be a batch.*--time-dim 0", err)
+    assert tickwise("explain net.onnx --backend torch --time-dim 0").err == ""
 
 
 def test_explain_lists_cuts_that_can_be_pasted(tickwise):

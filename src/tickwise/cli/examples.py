@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tickwise.cli.messages import complain, one_line
 from tickwise.errors import BadInput
 from tickwise.ir import FLOAT
 from tickwise.runtime.program import Program
@@ -19,6 +20,9 @@ _LEAST_FRAMES = 64
 _ELEMENTS = 1 << 16
 _BATCH_LABEL = re.compile(r"b|n|bs|.*batch.*", re.IGNORECASE)
 _TIME_LABEL = re.compile(r"t|l|.*(time|seq|frames|samples|len|steps).*", re.IGNORECASE)
+# Of a first axis, where names such as `n_samples` and `num_sequences` count examples.
+_PLAIN_TIME_LABEL = re.compile(r"t|l|.*(time|frames|len|length|steps|seq|sequence)", re.IGNORECASE)
+_KERAS_LABEL = re.compile(r"unk__\d+")
 
 
 def length(channels: int, most: int | None) -> int:
@@ -63,6 +67,8 @@ def time_axis(declared: "Declared") -> int | None:
     opened = [axis for axis in opened if not _BATCH_LABEL.fullmatch(labels.get(axis, ""))]
     named = [axis for axis in opened if _TIME_LABEL.fullmatch(labels.get(axis, ""))]
     if len(likely := named or opened) <= 1:
+        if likely == [0]:
+            _doubt_first_axis(declared)
         return likely[0] if likely else None
     if likely == [0, len(declared.shape) - 1]:
         return likely[1]
@@ -70,6 +76,20 @@ def time_axis(declared: "Declared") -> int | None:
         f"input `{declared.name}` has shape {declared}, so time could be any of the axes {likely}; "
         "pass --time-dim"
     )
+
+
+def _doubt_first_axis(declared: "Declared") -> None:
+    """Asks whether it is time. The rows of a mere table usually are, so there it only warns."""
+    labels = declared.labels
+    if _PLAIN_TIME_LABEL.fullmatch(labels[0]) or any(map(_BATCH_LABEL.fullmatch, labels)):
+        return
+    doubt = f"input `{one_line(declared.name)}` has shape {declared}, and its axis 0 may be a batch"
+    if len(labels) > 2 or _KERAS_LABEL.fullmatch(labels[0]):
+        raise BadInput(
+            f"{doubt}; export it with time as a dynamic axis, or pass --time-dim 0 to stream along "
+            "that axis"
+        )
+    complain(f"warning: {doubt}; taking it for time, as --time-dim 0 would")
 
 
 def declared_shape(declared: "Declared", axis: int | None, frames: int) -> tuple[int, ...] | None:

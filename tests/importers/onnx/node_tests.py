@@ -22,6 +22,7 @@ from tickwise.ir.dtypes import MODEL_DTYPES
 from tickwise.ir.model import leaves
 
 FIXED = "fixed"
+INEXACT_IN_RUNTIME = ("Pow", "Shrink")  # it takes their integers through floats
 CLOCK = np.ones(2, bool)
 
 
@@ -69,6 +70,11 @@ def _definitions():
     return opsets
 
 
+def _default(schema, name):
+    default = schema.attributes[name].default_value
+    return helper.get_attribute_value(default) if default.type else None
+
+
 def _at_opset(sample, opset):
     """With its operands moved between inputs and attributes, or None if the opset lacks one."""
     node, inputs = sample.node, dict(sample.inputs)
@@ -88,9 +94,7 @@ def _at_opset(sample, opset):
             names += [""] * (len(formals) - len(names))
             names[formals.index(name)] = name
             inputs[name] = np.asarray(value, np.float32 if isinstance(value, float) else np.int64)
-        elif (
-            name != "num_outputs" and attribute.i != old.attributes[name].default_value.i
-        ) or attribute.type != attribute.INT:
+        elif name != "num_outputs" and value != _default(old, name):
             return None
     while names and not names[-1]:
         names.pop()
@@ -110,7 +114,7 @@ def _redrawn(sample, kind):
             inputs[name] = np.asarray(random.normal(0, 3, x.shape), np.float32)
         elif kind == "integers" and getattr(x, "dtype", None) == np.float32:
             inputs[name] = np.array(random.choice([-3, -2, -1, 1, 2, 5], x.shape))
-            if x is first and x.size > 1 and sample.node.op_type != "Pow":
+            if x is first and x.size > 1 and sample.node.op_type not in INEXACT_IN_RUNTIME:
                 inputs[name].flat[0] = 2**24 + 1  # which no float32 holds
     return dataclasses.replace(sample, name=f"{sample.name} with {kind}", inputs=inputs)
 
@@ -169,15 +173,16 @@ def forms(sample):
     """Each maps the inputs that are not constants to their time axis, or to `FIXED`."""
     yield {}
     tensors = {name: x for name, x in sample.inputs.items() if isinstance(x, np.ndarray)}
-    if not tensors:
+    if not tensors or not next(iter(tensors.values())).size:  # an example cannot be empty
         return
+    tensors = {name: x for name, x in tensors.items() if x.size}
     first, x = next(iter(tensors.items()))
     alike = [name for name, other in tensors.items() if other.dtype == x.dtype]
     for names in dict.fromkeys([(first,), tuple(alike), tuple(tensors)]):
         yield dict.fromkeys(names, FIXED)
     for axis, size in enumerate(x.shape):
         along = [n for n in alike if tensors[n].ndim == x.ndim and tensors[n].shape[axis] == size]
-        for names in dict.fromkeys([(first,), tuple(along)]) if size else ():
+        for names in dict.fromkeys([(first,), tuple(along)]):
             yield dict.fromkeys(names, axis)
 
 
@@ -239,7 +244,7 @@ def _assert_equal(found, expected, tolerance):
     for a, b in zip(found, expected, strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), f"{a.shape} {a.dtype}, not {b.shape}"
         is_near = b.dtype.kind == "f" and checking.relative_error(a, b) <= tolerance
-        assert is_near or np.array_equal(a, b), f"{a.ravel()[:6]}, not {b.ravel()[:6]}"
+        assert is_near or np.array_equal(a, b), f"{a[a != b][:6]}, not {b[a != b][:6]}"
 
 
 def _longer(sample, form):

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import tickwise as tw
-from tests.importers.onnx.cases import CASES, STEPS, TIME, attention, case, recurrent
+from tests.importers.onnx.cases import CASES, FRAMES, STEPS, TIME, attention, case, recurrent
 from tests.importers.onnx.files import assert_streams_like_runtime, example_for, run_on
 from tests.support.manual import blocks
 from tests.support.paths import ROOT
@@ -73,7 +73,15 @@ UNSUPPORTED = {
     "its own `clip`": recurrent("RNN", ', activations = ["Relu"], clip = 1.0'),
     "`Misspelt`": case("[here] y = Misspelt(x)"),
     "float16": case("[here] h = Cast<to = 10>(x) y = Cast<to = 1>(h)"),
-    "quantised": case("[here] q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", s=0.1),
+    "quantised": case(
+        "q = QuantizeLinear(x, s) [here] y = MatMulInteger(w, q)",
+        s=0.1,
+        w=np.ones((2, 4), np.uint8),
+    ),
+    "a scale that depends": case("[here] y = QuantizeLinear(x, g)", "float[T] x, float g"),
+    "uint16": case("q = QuantizeLinear(x, s, z) [here] y = Transpose(q)", s=0.1, z=np.uint16(0)),
+    "keepdims=2": case("[here] y = ReduceSum<keepdims = 2>(x, second)"),
+    "stash_type=10": case("[here] y = LayerNormalization<stash_type = 10>(x, s)", FRAMES, s=(4,)),
     "too large": case("[here] c = ConstantOfShape(huge) y = Add(x, c)", huge=[2**20, 2**20, 1]),
 }
 DAMAGED = {

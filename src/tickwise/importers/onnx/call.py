@@ -62,6 +62,10 @@ def too_large(what: str) -> Refusal:
     return unsupported(f"asks for {what}, which is too large", "use a smaller size, or cut it off")
 
 
+def empty_tensor() -> Refusal:
+    return unsupported("computes with an empty tensor", "remove the branch that has no elements")
+
+
 def shown(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
@@ -255,10 +259,13 @@ class Call:
         values = self.ints(key)
         return None if values is None else checked_axes(values, rank)
 
+    def distinct_axes(self, rank: int) -> list[int]:
+        """For the ops that may name an axis twice."""
+        return sorted({checked_axes([axis], rank)[0] for axis in self.ints("axes") or ()})
+
     def reduced_axes(self, rank: int) -> list[int]:
-        """Of a `Reduce` op, which may name one twice."""
-        named, if_none = self.ints("axes"), () if self["noop_with_empty_axes"] else range(rank)
-        return sorted({checked_axes([axis], rank)[0] for axis in named or if_none})
+        if_none = [] if self["noop_with_empty_axes"] else list(range(rank))
+        return self.distinct_axes(rank) or if_none
 
     def cast_type(self) -> np.dtype[Any]:
         """Of a `Cast` that streams. Its other attributes are for 8-bit floats, which do not."""
@@ -267,8 +274,8 @@ class Call:
 
     def check_precision(self, key: str) -> None:
         """An attribute that names the type in which to compute may ask for no less than float32."""
-        if self[key]:
-            computed_dtype(dtype_of(self[key]))
+        if self[key] not in (None, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+            raise unsupported(f"has {key}={self[key]}", f"use {key}=1, which is float32")
 
     def choice(self, key: str, *known: str) -> str:
         if self[key] not in known:
@@ -283,7 +290,7 @@ def as_array(value: Any) -> Array:
         raise length_as_value()
     check(isinstance(value, np.ndarray | Array | Empty), "needs a tensor")
     if 0 in value.shape:
-        raise unsupported("computes with an empty tensor", "remove the branch that has no elements")
+        raise empty_tensor()
     computed_dtype(value.dtype)
     return lift(value)
 

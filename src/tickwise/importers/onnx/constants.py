@@ -16,7 +16,7 @@ from tickwise.ir import FLOAT, INDEX
 
 
 def _squeeze(call: Call) -> Any:
-    return call[0].squeeze(tuple(call.axes(call[0].ndim) or ()) or None)
+    return call[0].squeeze(tuple(call.distinct_axes(call[0].ndim)) or None)
 
 
 def _unsqueeze(call: Call) -> Any:

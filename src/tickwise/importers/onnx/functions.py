@@ -43,4 +43,6 @@ def _bind(
 def as_cast(node: onnx.NodeProto, dtype: np.dtype[Any]) -> onnx.NodeProto:
     """`CastLike` reads nothing but the dtype of its second input."""
     code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    return onnx.helper.make_node("Cast", node.input[:1], node.output, to=code)
+    cast = onnx.helper.make_node("Cast", node.input[:1], node.output, to=code)
+    cast.attribute.extend(node.attribute)
+    return cast

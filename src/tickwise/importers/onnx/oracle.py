@@ -20,9 +20,8 @@ def _prepare(graph: onnx.GraphProto, file: File) -> None:
     """Loads the data, so that ONNX Runtime opens no file, and drops shapes that may be frozen."""
     held = [a.t for node in graph.node for a in node.attribute if a.type == a.TENSOR]
     sparse = [a.sparse_tensor for n in graph.node for a in n.attribute if a.type == a.SPARSE_TENSOR]
-    held += [
-        t for each in (*graph.sparse_initializer, *sparse) for t in (each.values, each.indices)
-    ]
+    for each in (*graph.sparse_initializer, *sparse):
+        held += [each.values, each.indices]
     for tensor in (*graph.initializer, *held):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.CopyFrom(file.inlined(tensor))

@@ -26,6 +26,7 @@ from tickwise.importers.onnx.nodes import is_constant, lower, refused, settled
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.slots import Slot, all_blockers
 from tickwise.importers.onnx.values import (
+    Parts,
     Sizes,
     computed_dtype,
     element_type,
@@ -38,6 +39,8 @@ Scope = MutableMapping[str, Slot]
 
 _MOST_NESTING = 32
 _MOST_EXPANDED_NODES = 100_000
+# ONNX Runtime's quantiser writes these for 4 and 16 bits, which ONNX took up at this opset.
+_RUNTIME_ALIASES = {("com.microsoft", op): 21 for op in ("DequantizeLinear", "QuantizeLinear")}
 
 
 class Walk:
@@ -121,7 +124,9 @@ class Walk:
         inputs = [_looked_up(scope, name) if name else None for name in node.input]
         if (function := functions.local(self.file, node)) is not None:
             return self.inline(function, node, inputs, opset, place)
-        if not is_standard(node.domain) or schema_of(node.op_type, opset) is None:
+        if (node.domain, node.op_type) in _RUNTIME_ALIASES:
+            opset = _RUNTIME_ALIASES[node.domain, node.op_type]
+        elif not is_standard(node.domain) or schema_of(node.op_type, opset) is None:
             return refused(node, inputs, places.blocker(place, ops.missing(node, None)))
         given = [slot for slot in inputs if slot is not None]
         try:
@@ -134,7 +139,7 @@ class Walk:
             return self.branch(call, settled(given[0]), scope, place)
         if call.op == "CastLike" and not isinstance(call[1], Unknown):
             return self.visit(functions.as_cast(node, element_type(call[1])), scope, opset, place)
-        if not is_constant(call) and call.op not in LOWERINGS and not call.has(Unknown):
+        if not is_constant(call) and call.op not in LOWERINGS and not call.has(Unknown | Parts):
             with contextlib.suppress(Refusal):  # an operand's shape may not be known
                 if not ops.spans_time(call) and (function := reference.definition(call)):
                     return self.inline(function, node, inputs, opset, place)

@@ -94,7 +94,7 @@ def missing(node: onnx.NodeProto, call: Call | None) -> Refusal:
     if "Quantize" in name or "Integer" in name or name.startswith("QLinear"):
         return unsupported(
             "computes with quantised values",
-            "use the model's float32 version, or one with QuantizeLinear and DequantizeLinear pairs",
+            "use the model's float32 version, or quantise it in the QDQ format",
         )
     return unsupported(
         f"uses `{name}`, which tickwise does not have",

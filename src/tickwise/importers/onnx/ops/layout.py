@@ -16,10 +16,12 @@ from tickwise.importers.onnx.call import (
     check_broadcast,
     check_size,
     checked_axes,
+    empty_tensor,
     frozen,
     lowers,
     same_size,
     shown,
+    too_large,
 )
 from tickwise.importers.onnx.part import EXPORT_FIX
 from tickwise.importers.onnx.values import Empty, Parts, computed_dtype, shape_of
@@ -136,8 +138,8 @@ def flatten(call: Call) -> Array:
 @lowers("Squeeze")
 def squeeze(call: Call) -> Array:
     x = call.array()
-    axes = call.axes(x.rank)
-    for axis in axes or ():
+    axes = call.distinct_axes(x.rank)
+    for axis in axes:
         same_size(x.shape[axis], 1, "the axes that it drops")
     return shapes.squeeze(x, axes or None)
 
@@ -174,7 +176,9 @@ def expand(call: Call) -> Array | Empty:
 @lowers("Tile")
 def tile(call: Call) -> Array:
     x, times = call.array(), _new_shape(call, 1)
-    check(len(times) == x.rank and 0 not in times, f"repeats {shown(x.shape)} {shown(times)} times")
+    check(len(times) == x.rank, f"repeats {shown(x.shape)} {shown(times)} times")
+    if 0 in times:
+        raise empty_tensor()
     check_size([*x.shape, *times])
     return shapes.repeat(x, times)
 
@@ -258,7 +262,9 @@ def _split(x: Array, axis: int, sizes: Sequence[Size]) -> list[Any]:
 
 
 def _pieces(total: int, each: int) -> list[Size]:
-    check(each > 0 and total // each < 1 << 12, f"splits {total} entries into pieces of {each}")
+    check(each > 0, f"splits {total} entries into pieces of {each}")
+    if total // each >= 1 << 12:
+        raise too_large(f"a split into {total // each} pieces")
     return [min(each, total - start) for start in range(0, total, each)]
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tickwise.errors import unsupported
 from tickwise.importers.onnx.call import (
     Call,
     check,
@@ -69,6 +70,8 @@ def einsum(call: Call) -> Any:
             known = sizes.setdefault(letter, size)
             if letter in result and 1 in (known, size):
                 sizes[letter] = size if known == 1 else known
+            elif known != size and 1 in (known, size):
+                raise unsupported("broadcasts an axis that it sums over", "`Expand` it first")
             else:
                 same_size(known, size, "its factors")
     check(len(set(result)) == len(result) and sizes.keys() >= set(result), problem)

@@ -118,11 +118,13 @@ def _per_channel(call: Call, x: Array, count: int) -> list[Array]:
 
 @lowers("BatchNormalization")
 def batch_norm(call: Call) -> Array:
-    x = call.array(0, 2)
-    training = bool(call["training_mode"]) or len(call.node.output) > 1
+    given = call.array(0, 1)
+    x = given.unsqueeze(1) if given.rank == 1 else given  # which is one channel
+    training = bool(call["training_mode"]) or any(call.node.output[1:])
     call.ignore("momentum")
     weight, bias, average, variance = _per_channel(call, x, 4)
-    return r.batch_norm(x, weight, bias, average, variance, training, 0, call["epsilon"])
+    y = r.batch_norm(x, weight, bias, average, variance, training, 0, call["epsilon"])
+    return y.squeeze(1) if given.rank == 1 else y
 
 
 @lowers("InstanceNormalization")

@@ -11,6 +11,7 @@ from tickwise.importers.onnx.call import (
     Call,
     check,
     check_size,
+    empty_tensor,
     frozen,
     lowers,
     too_large,
@@ -103,6 +104,8 @@ def resize(call: Call) -> Array:
         elif isinstance(count, Length):
             raise not_streamable("stretches a fixed axis to the input's length", "use `Expand`")
         elif (count := int(size * scale) if scale else count) != size or scale not in (None, 1):
+            if count == 0:
+                raise empty_tensor()
             check(count and count > 0, f"resizes {size} entries to {count}")
             assert count is not None
             check_size([count, *x.shape[:axis], *x.shape[axis + 1 :]])

@@ -1,5 +1,6 @@
 """Fourier transforms. ONNX keeps the real and imaginary parts on a last axis."""
 
+from tickwise.errors import unsupported
 from tickwise.importers.onnx.call import Call, check, check_shape, check_size, lowers, shown
 from tickwise.ops.array import Array
 from tickwise.ops.composites.elementwise.complex import Complex, view_as_complex, view_as_real
@@ -10,6 +11,11 @@ from tickwise.ops.table import ATEN
 def _signal(x: Array) -> Array | Complex:
     check(x.shape[-1] in (1, 2), f"needs one or two parts on the last axis of {shown(x.shape)}")
     return x.squeeze(-1) if x.shape[-1] == 1 else view_as_complex(x)
+
+
+def _check_halving(call: Call, z: Array | Complex) -> None:
+    if call["onesided"] and isinstance(z, Complex):
+        raise unsupported("halves the spectrum of a complex signal", "use onesided=0, and `Slice`")
 
 
 def _points(call: Call, key: str, default: int) -> int:
@@ -29,7 +35,7 @@ def transform(call: Call) -> Array:
         check(points, "transforms no points")
         y: Array = ATEN["fft_irfft"](z, points, axis, None)
         return y.unsqueeze(-1)
-    check(isinstance(z, Array) or not call["onesided"], "halves the spectrum of a complex signal")
+    _check_halving(call, z)
     name = "fft_ifft" if call["inverse"] else "fft_rfft" if call["onesided"] else "fft_fft"
     return view_as_real(ATEN[name](z, _points(call, "dft_length", size), axis, None))
 
@@ -39,7 +45,7 @@ def short_time_transform(call: Call) -> Array:
     x, window = call.array(0, 2), call.constant("window", "a window")
     check(x.rank <= 3, f"needs 3 axes, got shape {shown(x.shape)}")
     z, (hop,) = x if x.rank == 2 else _signal(x), call.per_axis("frame_step", 1, 1)
-    check(isinstance(z, Array) or not call["onesided"], "halves the spectrum of a complex signal")
+    _check_halving(call, z)
     if window is None and call["frame_length"] is None:
         points = _points(call, "frame_length", x.static_size(1, "takes a Fourier transform"))
     else:

@@ -36,8 +36,8 @@ def pad(call: Call) -> Array:
         shape[axis] = size + pair[0] + pair[1]
         if mode != "constant" and min(fixed, default=0) < 0 < max(fixed, default=0):
             raise unsupported(f"crops and pads one axis in mode {mode!r}", "crop with `Slice`")
-        if mode == "reflect" and isinstance(size, int):
-            check(max(fixed, default=0) < size, f"reflects {shown(pair)} of {size} entries")
+        if mode == "reflect" and isinstance(size, int) and max(fixed, default=0) >= size:
+            raise unsupported(f"reflects {shown(pair)} of {size} entries", "pad in several steps")
     check_size(shape)
     value = call.constant("constant_value", "a fill")
     check(value is None or value.size < 2, "needs one value to pad with")
@@ -63,11 +63,11 @@ def _geometry(
             half = (total + (mode == "SAME_LOWER")) // 2
             left = windows.fixed_offset(half, f"pads on the left (auto_pad={mode})")
             right = total - left
-        if isinstance(size, int) and isinstance(right, int):
-            check(
-                size + left + right >= span or call["ceil_mode"],
-                f"has a kernel of {span} for {size} entries",
-            )
+        entries = size + left + right
+        if isinstance(entries, int) and entries < span and not call["ceil_mode"]:
+            problem = f"has a kernel of {span} for {size} entries"
+            check(call.op != "Conv", problem)
+            raise unsupported(problem, "use a kernel that fits, or pad")
         found.append((Window(kernel[axis], step, gaps[axis], -left), right))
     padded = [n - w.start + right for n, (w, right) in zip(sizes, found, strict=True)]
     check_size([*padded, *kernel])
@@ -168,6 +168,8 @@ def fold(call: Call) -> Array:
     options = zip(image, block, strides, gaps, pads, strict=False)
     counts = [Window(k, step, gap, -n).count(size, n) for size, k, step, gap, n in options]
     check_size([*image, *block, *gaps])
+    if x.time_axis == 2 and isinstance(count := math.prod(counts), int):
+        raise frozen(count, "it folds time into a constant shape")
     fits = x.rank == 3 and x.static_size(1, "folds") % math.prod(block) == 0
     check(fits and length.same(math.prod(counts), x.shape[2]), f"cannot fold {shown(x.shape)}")
     return stft.fold(x, image, block, gaps, pads[:2], strides)
