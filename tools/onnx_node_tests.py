@@ -9,6 +9,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import onnxruntime
+
 from tests.importers.onnx.node_tests import forms, kind_of, node_tests, outcome, samples
 
 
@@ -19,6 +21,7 @@ def main():
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only each Nth test")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(4)
     faulthandler.enable()
     tests = [test for test in node_tests() if re.search(arguments.pattern, test.name)]
     tests, counts = tests[:: arguments.every], collections.defaultdict(collections.Counter)

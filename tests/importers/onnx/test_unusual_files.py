@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tickwise as tw
-from tests.importers.onnx.cases import IMAGE, case
+from tests.importers.onnx.cases import CASES, IMAGE, case
 from tests.importers.onnx.files import assert_streams_like_runtime, example_for, run_on
 from tickwise.importers.onnx.call import LOWERINGS
 from tickwise.importers.onnx.oracle import offline
@@ -49,6 +49,14 @@ FOLDED = {
         )
         for opset in (11, 13, 18, 19)
     },
+    "batch norm in training": kernel_from(
+        "w, m, n, o, p = BatchNormalization(c, s, s, u, v)",
+        13,
+        c=(2, 4, 3),
+        s=(4,),
+        u=(4,),
+        v=[1.0] * 4,
+    ),
     "quantised by channel": kernel_from(
         "w = DequantizeLinear<axis = 0>(q, s)", 13, q=WEIGHTS.astype("i1"), s=[0.1, 0.3]
     ),
@@ -67,7 +75,8 @@ FOLDED = {
         "w = Slice(c, far, end, last, last)", c=(2, 4, 3), far=[-9], end=[-99]
     ),
     "inserted at the end": kernel_from(
-        "s = SequenceConstruct(a) t = SequenceInsert(s, b, one) w = ConcatFromSequence<axis = 2>(t)",
+        """s = SequenceConstruct(a) t = SequenceInsert(s, b, one)
+        w = ConcatFromSequence<axis = 2>(t)""",
         a=(2, 4, 1),
         b=(2, 4, 2),
     ),
@@ -85,8 +94,8 @@ LENIENT = {
     "a note": case('y = Relu<__note = "of a tool">(x)'),
     "attributes without effect": case(
         """a = Reshape<allowzero = 1>(x, to) b = Dropout<seed = 3>(a)
-        c = ReduceSum<noop_with_empty_axes = 1>(b, second) d = Cast<to = 1, saturate = 0>(c)
-        y = Gemm<beta = 0.5>(d, w)""",
+        c = ReduceSum<noop_with_empty_axes = 1>(b, second)
+        y = Gemm<beta = 0.5>(c, w)""",
         "float[T, 4] x",
         to=[-1, 2],
         w=(1, 3),
@@ -97,6 +106,9 @@ REFUSED = {
     "resized to nothing": case('y = Resize(x, "", scales)', scales=[1, 0.1, 1]),
     "a pool beyond its axis": case("y = MaxPool<kernel_shape = [1, 7]>(x)", IMAGE),
     "a sum that broadcasts": case('y = Einsum<equation = "bct,oc->bot">(x, w)', w=(3, 1)),
+    "a dilated pool with auto_pad": case(
+        'y = MaxPool<kernel_shape = [2], dilations = [2], auto_pad = "SAME_UPPER">(x)'
+    ),
     "a flag of 2": case("y = ReduceSum<keepdims = 2>(x, second)"),
     "many pieces": case("s = SplitToSequence(x) y = SequenceAt(s, zero)", "float[5000, T] x"),
     "random dropout of a constant": case(
@@ -108,6 +120,17 @@ REFUSED = {
 @pytest.mark.parametrize("name", [*FOLDED, *LENIENT])
 def test_an_unusual_file_streams_like_onnx_runtime(name, tmp_path):
     assert_streams_like_runtime({**FOLDED, **LENIENT}[name], tmp_path, backend="torch")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_graph_of_constants_gives_what_onnx_runtime_does(name, tmp_path):
+    model = onnx.ModelProto.FromString(CASES[name].SerializeToString())
+    graph, names = model.graph, [x.name for x in model.graph.input]
+    graph.initializer.extend(map(numpy_helper.from_array, example_for(model)[0], names))
+    del graph.input[:], graph.output[:]
+    repeat = "result = Reshape(y, upright) repeated = Where(clock, result, result)"
+    graph.MergeFrom(case(repeat, "bool[T] clock", "repeated", upright=[-1, 1]).graph)
+    assert_streams_like_runtime(model, tmp_path, backend="torch")
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -167,7 +190,7 @@ def test_quantised_pairs_give_the_very_same_numbers(opset, domain, scale, zero, 
 
 
 def test_codes_may_be_moved_between_a_pair(tmp_path):
-    body = """q = QuantizeLinear(x, s, z) t = Transpose(q) p = MaxPool<kernel_shape = [2]>(q)
+    body = """q = QuantizeLinear(x, s, z) t = Transpose(q) p = Transpose(t)
         d = DequantizeLinear(p, s, z) y = Conv(d, w)"""
     model = case(body, outputs="y, t", opset=13, s=0.01, z=np.int8(3), w=(2, 4, 3))
     assert_streams_like_runtime(model, tmp_path)

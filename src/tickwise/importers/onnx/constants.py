@@ -52,12 +52,14 @@ def _batch_norm(call: Call) -> Any:
     x = call[0]
     if call["training_mode"]:
         return None
-    check(not any(call.node.output[1:]), "asks for the statistics of training")
     for each in call.inputs[1:]:
         check_shape("parameters", each, x.shape[1:2] or [1])
     weight, bias, mean, variance = (
         each.astype(np.float64).reshape(-1, *[1] * (x.ndim - 2)) for each in call.inputs[1:]
     )
+    if any(call.node.output[1:]):  # which is how opsets before 14 ask for training
+        others = (0, *range(2, x.ndim))
+        mean, variance = x.mean(others, keepdims=True), x.var(others, keepdims=True)
     return ((x - mean) / np.sqrt(variance + call["epsilon"]) * weight + bias).astype(x.dtype)
 
 

@@ -89,6 +89,8 @@ def _results(call: Call, after_blocker: bool) -> list[Any]:
     except Exception as cause:
         if after_blocker:  # a stand-in is only a guess
             return [Unknown()] * count
+        if isinstance(cause, reference.NotComputed):
+            return [unsupported(str(cause), "compute it with the ops in docs/onnx.md")] * count
         if isinstance(cause, Invalid):
             raise
         return [unexpected(call.op, cause)] * count
@@ -119,9 +121,9 @@ def _evaluate(call: Call) -> Any:
             ops.elementwise.check_not_training(call)
         try:
             return reference.fold(call)
-        except reference.NotComputed as cause:
+        except reference.NotComputed:
             if call.op not in LOWERINGS:
-                raise unsupported(str(cause), "store its result in the file instead") from cause
+                raise
             call = call.on(call.inputs)  # the lowering has read nothing yet
     if call.op not in LOWERINGS:
         if call.has(Unknown) and reference.has_definition(call):

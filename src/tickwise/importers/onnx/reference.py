@@ -25,7 +25,7 @@ _NOT_FOLDED = frozenset(
 
 
 class NotComputed(Invalid):
-    """The reference failed on a node, which may be the fault of either."""
+    """The onnx package failed on a node, which may be the fault of either."""
 
 
 def can_fold(op: str) -> bool:
@@ -62,6 +62,8 @@ def result_types(call: Call) -> list[tuple[list[Size], np.dtype[Any]] | None]:
     lengths: dict[Length, str] = {}
     node, given = _standalone(call), [(f"x{i}", x) for i, x in enumerate(call.inputs)]
     schema = schema_of(call.op, call.opset)
+    if schema.deprecated:  # the package then has no rules for it
+        return [None] * len(node.output)
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema,
@@ -75,7 +77,7 @@ def result_types(call: Call) -> list[tuple[list[Size], np.dtype[Any]] | None]:
             opset_imports=[onnx.helper.make_opsetid("", call.opset)],
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as cause:
-        raise Invalid(f"breaks a rule of ONNX: {str(cause).splitlines()[0]}") from cause
+        raise NotComputed(f"has no shape by ONNX's rules: {str(cause).splitlines()[0]}") from cause
     by_name = {name: size for size, name in lengths.items()}
 
     def described(tensor: onnx.TypeProto.Tensor) -> tuple[list[Size], np.dtype[Any]] | None:

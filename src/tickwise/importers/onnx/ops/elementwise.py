@@ -37,6 +37,10 @@ def _softsign(x: Array) -> Array:
     return p.div(x, 1 + p.absolute(x))
 
 
+def _shrink(x: Array, width: float, bias: float) -> Array:
+    return p.cast(p.where(x < -width, x + bias, p.where(x > width, x - bias, 0)), x.dtype)
+
+
 _PLAIN: dict[str, Callable[..., Any]] = {
     **ONNX,
     **{op: ATEN[op.lower()] for op in "Expm1 HardSwish IsNaN Log1p Mish Reciprocal".split()},
@@ -61,6 +65,7 @@ _WITH_ATTRIBUTES: dict[str, Callable[[Array, Call], Any]] = {
     "HardSigmoid": lambda x, call: a.clamp(x * call["alpha"] + call["beta"], 0, 1),
     "LeakyRelu": lambda x, call: a.leaky_relu(x, call["alpha"]),
     "Selu": lambda x, call: a.elu(x, call["alpha"], call["gamma"]),
+    "Shrink": lambda x, call: _shrink(x, call["lambd"], call["bias"]),
     "ThresholdedRelu": lambda x, call: p.where(x > call["alpha"], x, 0),
 }
 lowers(*_WITH_ATTRIBUTES)(lambda call: _WITH_ATTRIBUTES[call.op](call.array(), call))

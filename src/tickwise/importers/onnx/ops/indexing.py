@@ -17,7 +17,7 @@ from tickwise.importers.onnx.call import (
     same_size,
     shown,
 )
-from tickwise.importers.onnx.values import Positional
+from tickwise.importers.onnx.values import Positional, computed_dtype
 from tickwise.ir import INDEX, Length, Size, length
 from tickwise.ops.array import Array, known_value, length_as_value, lift, static
 from tickwise.ops.builder import current
@@ -166,6 +166,7 @@ def one_hot(call: Call) -> Array:
     values = call.constant("values", "a value")
     check(depth > 0 and values.shape == (2,), "needs a positive depth and two values")
     check_size([*index.shape, depth])
+    computed_dtype(values.dtype)
     chosen = p.eq(p.where(index < 0, index + depth, index), np.arange(depth))
     y = p.where(chosen, values[1:], values[:1])
     return y.move(-1, checked_axes([call["axis"]], y.rank)[0])

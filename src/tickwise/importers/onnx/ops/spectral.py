@@ -9,8 +9,9 @@ from tickwise.ops.table import ATEN
 
 
 def _signal(x: Array) -> Array | Complex:
-    check(x.shape[-1] in (1, 2), f"needs one or two parts on the last axis of {shown(x.shape)}")
-    return x.squeeze(-1) if x.shape[-1] == 1 else view_as_complex(x)
+    parts = x.static_size(-1, "spreads real and imaginary parts")
+    check(parts in (1, 2), f"needs one or two parts on the last axis of {shown(x.shape)}")
+    return x.squeeze(-1) if parts == 1 else view_as_complex(x)
 
 
 def _check_halving(call: Call, z: Array | Complex) -> None:

@@ -146,7 +146,13 @@ def pool(call: Call) -> Array:
     for window, right in sides:
         widest = max(-window.start, right if isinstance(right, int) else 0)
         check(widest < window.span, "pads by as much as its kernel")
-    ceil &= not _auto_pad(call).startswith("SAME")
+    if _auto_pad(call).startswith("SAME"):
+        ceil = False
+        if any(window.span > taps for (window, _), taps in zip(sides, kernel, strict=True)):
+            raise unsupported(
+                "has `auto_pad` with `dilations`, on which ONNX and ONNX Runtime disagree",
+                "give it `pads`",
+            )
     if call.op == "MaxPool":
         call.ignore("storage_order")  # for a further output
         return pooling.pooled_maximum(x, sides, ceil)
