@@ -30,8 +30,9 @@ def code_type(call: Call) -> np.dtype[Any]:
     stated = dtype_of(call["output_dtype"]) if call["output_dtype"] else None
     if call[2] is None:
         return stated or np.dtype(np.uint8)
-    check(stated is None or stated == call[2].dtype, "has a zero point of another type")
-    return np.dtype(call[2].dtype)
+    dtype: np.dtype[Any] = call[2].dtype
+    check(stated is None or stated == dtype, "has a zero point of another type")
+    return dtype
 
 
 def code_range(dtype: np.dtype[Any]) -> tuple[int, int] | None:
