@@ -29,6 +29,8 @@ class Pointwise(Primitive):
     c: ClassVar[str]  # on scalars of any dtype; `{0}` is the first operand
     vector: ClassVar[str] = ""  # on float32 lanes and masks; without it the op runs on scalars
     costly: ClassVar[bool] = False  # too large to repeat for each register of a tile
+    # Whether a compiler could fuse its last step with a sum, which the model rounds separately.
+    may_end_in_product: ClassVar[bool] = False
     takes: ClassVar[Literal["numbers", "floats", "bools"]] = "numbers"  # all of one dtype
     result: ClassVar[np.dtype[Any] | None] = None  # its dtype, if not the operands'
     aten: ClassVar[tuple[str, ...]] = ()  # the ATen ops that it is, with no further arguments
@@ -126,6 +128,12 @@ class _Dividing(Pointwise):
         return torch.where(b == 0, 0, super().reference(node, a, torch.where(b == 0, 1, b)))
 
 
+class _Rounding(Pointwise):
+    def c_form(self, node: Node, on_lanes: bool) -> str:
+        # libm would take a large integer through a double.
+        return super().c_form(node, on_lanes) if node.output.dtype.kind == "f" else "{0}"
+
+
 def pointwise(
     name: str, c: str, vector: str = "", kind: type[Pointwise] = Pointwise, **forms: Any
 ) -> Pointwise:
@@ -169,6 +177,7 @@ MUL = _infix(
     lambda ops, g, y, a, b: g * b,
     lambda ops, g, y, a, b: g * a,
     aten=("mul", "multiply"),
+    may_end_in_product=True,
 )
 _infix(
     "div",
@@ -177,6 +186,7 @@ _infix(
     lambda ops, g, y, a, b: -g * y / b,
     takes="floats",
     aten=("true_divide",),
+    may_end_in_product=True,  # by a power of two
 )
 _infix("lt", "<", result=BOOL, onnx="Less")
 _infix("le", "<=", result=BOOL, onnx="LessOrEqual")
@@ -191,7 +201,7 @@ pointwise("logical_not", "!{0}", "~{0}", takes="bools", onnx="Not")
 pointwise("neg", "-{0}", "-{0}", aten=("neg", "negative"), slopes=(_opposite,))
 pointwise(
     "abs",
-    "{0} < 0 ? -{0} : {0}",
+    "{0} <= 0 ? 0 - {0} : {0}",
     "tw_abs({0})",
     aten=("abs", "absolute"),
     slopes=(lambda ops, g, y, x: ops.where(x > 0, g, ops.where(x < 0, -g, 0)),),
@@ -236,9 +246,12 @@ pointwise(
 pointwise(
     "sqrt", "sqrt({0})", "tw_sqrt({0})", takes="floats", slopes=(lambda ops, g, y, x: g / (y + y),)
 )
-_function("exp", lambda ops, g, y, x: g * y)
+_function("exp", lambda ops, g, y, x: g * y, may_end_in_product=True)
+_function("exp2", lambda ops, g, y, x: g * y * math.log(2), onnx="", may_end_in_product=True)
 _function("log", lambda ops, g, y, x: g / x)
-_function("expm1", onnx="")
+_function("log2", lambda ops, g, y, x: g / (x * math.log(2)), onnx="")
+_function("log10", lambda ops, g, y, x: g / (x * math.log(10)), onnx="")
+_function("expm1", onnx="", may_end_in_product=True)
 _function("log1p", onnx="")
 _function("tanh", lambda ops, g, y, x: g * (1 - y * y))
 _function("erf", lambda ops, g, y, x: g * ops.exp(-(x * x)) * (2 / math.sqrt(math.pi)))
@@ -261,15 +274,16 @@ pointwise(
     "pow({0}, {1})",
     takes="floats",
     aten=(),
+    may_end_in_product=True,  # as a square
     slopes=(
         lambda ops, g, y, a, b: ops.where(ops.eq(b, 0), 0, g * b * ops.general_pow(a, b - 1)),
         lambda ops, g, y, a, b: ops.where(ops.eq(a, 0), 0, g * y * ops.log(a)),
     ),
 )
-pointwise("floor", "floor({0})", "tw_floor({0})", slopes=(None,))
-pointwise("ceil", "ceil({0})", "-tw_floor(-{0})", slopes=(None,))
-pointwise("trunc", "trunc({0})", onnx="", slopes=(None,))
-pointwise("round", "rint({0})", "tw_round({0})", aten=("round.default",))
+pointwise("floor", "floor({0})", "tw_floor({0})", _Rounding, slopes=(None,))
+pointwise("ceil", "ceil({0})", "-tw_floor(-{0})", _Rounding, slopes=(None,))
+pointwise("trunc", "trunc({0})", kind=_Rounding, onnx="", slopes=(None,))
+pointwise("round", "rint({0})", "tw_round({0})", _Rounding, aten=("round.default",))
 pointwise("floor_divide", "tw_floor_divide({0}, {1})", kind=_Dividing, onnx="")
 pointwise("remainder", "tw_remainder({0}, {1})", kind=_Dividing, onnx="")
 pointwise(

@@ -51,11 +51,17 @@ def _evaluate(
 
     if head is not None:
         values[head[0]] = declare(head[0], "result", head[1])
+    read_again = {x for node in tail.nodes for x in node.inputs}
     for node in tail.nodes:
         operands = [operand(node, x) for x in node.inputs]
         if isinstance(node.op, Pointwise):
             form = node.op.c_form(node, on_lanes).format(*operands)
-            values[node.output] = declare(node.output, f"after_{node.op.name}", form)
+            y = node.output
+            if node.op.may_end_in_product and y.dtype.kind == "f" and y in read_again:
+                form = (
+                    f"tw_rounded({form})" if on_lanes else f"tw_rounded_{c_type(y.dtype)}({form})"
+                )
+            values[y] = declare(y, f"after_{node.op.name}", form)
         else:  # a reshape
             values[node.output] = operands[0]
     return values

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tickwise.ops.primitives.base import PRIMITIVES
 from tickwise.ops.primitives.pointwise import Pointwise
 from tickwise.targets.onnx.writer import Value, Writer
@@ -23,6 +25,17 @@ def _log1p(w: Writer, x: Value) -> Value:
     return w.each(
         "Add", w.each("Log", total), w.each("Where", w.each("Equal", lost, lost), lost, 0)
     )
+
+
+def _logarithm(w: Writer, x: Value, base: int) -> Value:
+    """Measured from the nearest power of the base, which thus gives a whole number."""
+
+    def rough(value: Value) -> Value:
+        return w.each("Div", w.each("Log", value), math.log(base))
+
+    most = int(-math.log(np.finfo(x.dtype).tiny, base))
+    whole = w.each("Clip", w.each("Round", rough(x)), -most, most)
+    return w.each("Add", whole, rough(w.each("Div", x, w.each("Pow", base, whole))))
 
 
 def _is_negative(w: Writer, x: Value) -> Value:
@@ -77,6 +90,9 @@ SPELLED_OUT: dict[str, Callable[..., Value]] = {
     "trunc": _trunc,
     "expm1": _expm1,
     "log1p": _log1p,
+    "exp2": lambda w, x: w.each("Pow", 2, x),
+    "log2": lambda w, x: _logarithm(w, x, 2),
+    "log10": lambda w, x: _logarithm(w, x, 10),
     "atan2": _atan2,
     "fmod": _fmod,
     "remainder": _remainder,

@@ -58,13 +58,23 @@ TW_INLINE tw_vec tw_scale(tw_vec x, tw_vec n) {
 #endif
 }
 
-/* Splits exp(x) into 2^n * (1 + result). */
-TW_INLINE tw_vec tw_exp_parts(tw_vec x, tw_vec *n) {
-  *n = x * 1.44269504f + TW_ROUNDER - TW_ROUNDER;
-  tw_vec r = x - *n * 0.693359375f + *n * 2.12194440e-4f; /* |r| <= ln(2) / 2 */
+/* exp(r) - 1, for |r| <= ln(2) / 2. */
+TW_INLINE tw_vec tw_small_expm1(tw_vec r) {
   tw_vec p = r * 1.393395142e-3f + 8.363180223e-3f;
   p = (p * r + 4.166646220e-2f) * r + 1.666657698e-1f;
   return (p * r + 0.5f) * (r * r) + r;
+}
+
+/* Splits exp(x) into 2^n * (1 + result). */
+TW_INLINE tw_vec tw_exp_parts(tw_vec x, tw_vec *n) {
+  *n = x * 1.44269504f + TW_ROUNDER - TW_ROUNDER;
+  return tw_small_expm1(x - *n * 0.693359375f + *n * 2.12194440e-4f);
+}
+
+TW_INLINE tw_vec tw_exp2(tw_vec x) {
+  x = tw_clamp(x, -152.0f, 129.0f);
+  tw_vec n = x + TW_ROUNDER - TW_ROUNDER;
+  return tw_scale(tw_small_expm1((x - n) * 0.693147181f) + 1.0f, n);
 }
 
 TW_INLINE tw_vec tw_exp(tw_vec x) {
@@ -98,16 +108,41 @@ TW_INLINE tw_vec tw_erf(tw_vec x) {
   return tw_clamp(x * p / q, -1.0f, 1.0f);
 }
 
-TW_INLINE tw_vec tw_log(tw_vec x) {
-  /* x = 2^n * m, with m between sqrt(1/2) and sqrt(2); log(m) = 2 atanh((m - 1) / (m + 1)). */
+/* Splits x into 2^n * result, which is between sqrt(1/2) and sqrt(2). */
+TW_INLINE tw_vec tw_log_parts(tw_vec x, tw_vec *n) {
   tw_mask denormal = TW_FLUSH ? (tw_mask){0} : x < 1.17549435e-38f;
-  tw_mask bits = (tw_mask)tw_abs(tw_select(denormal, x * 8388608.0f, x)), n = (bits - 0x3f3504f3) >> 23;
-  tw_vec m = (tw_vec)(bits - n * (1 << 23)), z = (m - 1.0f) / (m + 1.0f), s = z * z;
-  tw_vec series = (((s * (2.0f / 9) + 2.0f / 7) * s + 2.0f / 5) * s + 2.0f / 3) * s + 2.0f;
-  tw_vec y = __builtin_convertvector(n - (denormal & 23), tw_vec) * 0.693147181f + z * series;
+  tw_mask bits = (tw_mask)tw_abs(tw_select(denormal, x * 8388608.0f, x));
+  tw_mask exponent = (bits - 0x3f3504f3) >> 23;
+  *n = __builtin_convertvector(exponent - (denormal & 23), tw_vec);
+  return (tw_vec)(bits - exponent * (1 << 23));
+}
+
+/* `y` where x is positive and finite, and elsewhere what any logarithm gives. */
+TW_INLINE tw_vec tw_log_or_limit(tw_vec x, tw_vec y) {
   y = tw_select(x < INFINITY, y, x);
   return tw_select(x == 0.0f, tw_splat(-INFINITY), tw_select(x < 0.0f, tw_splat(NAN), y));
 }
+
+/* log(m) = 2 atanh((m - 1) / (m + 1)). The first part of ln(2) multiplies exactly. */
+TW_INLINE tw_vec tw_log(tw_vec x) {
+  tw_vec n, m = tw_log_parts(x, &n), z = (m - 1.0f) / (m + 1.0f), s = z * z;
+  tw_vec series = (((s * (2.0f / 9) + 2.0f / 7) * s + 2.0f / 5) * s + 2.0f / 3) * s + 2.0f;
+  return tw_log_or_limit(x, n * 0.693145752f + (n * 1.42860677e-6f + z * series));
+}
+
+/* The same in float64, rounded once: models take the floor of these, so a power of the base must
+ * give a whole number, and its neighbours must fall on the right side. */
+TW_INLINE tw_vec tw_log_times(tw_vec x, double factor) {
+  typedef double wide __attribute__((vector_size(8 * TW_LANES)));
+  tw_vec n, narrow = tw_log_parts(x, &n);
+  wide m = __builtin_convertvector(narrow, wide), z = (m - 1.0) / (m + 1.0), s = z * z;
+  wide series = ((((s * (2.0 / 11) + 2.0 / 9) * s + 2.0 / 7) * s + 2.0 / 5) * s + 2.0 / 3) * s + 2.0;
+  wide y = (__builtin_convertvector(n, wide) * 0.6931471805599453 + z * series) * factor;
+  return tw_log_or_limit(x, __builtin_convertvector(y, tw_vec));
+}
+
+TW_INLINE tw_vec tw_log2(tw_vec x) { return tw_log_times(x, 1.4426950408889634); }
+TW_INLINE tw_vec tw_log10(tw_vec x) { return tw_log_times(x, 0.4342944819032518); }
 
 TW_INLINE tw_vec tw_log1p(tw_vec x) {
   tw_vec sum = x + 1.0f, lost = (x - (sum - 1.0f)) / sum; /* what rounding took from the sum */
@@ -120,15 +155,17 @@ TW_HELPER tw_vec tw_far_sine(tw_vec x, int cosine) {
 }
 
 TW_INLINE tw_vec tw_sine(tw_vec x, int cosine) {
-  /* Beyond this, the three parts of pi no longer multiply exactly. */
+  /* Beyond this, the three parts of pi / 2 no longer multiply exactly. */
   if (tw_fold_add(tw_select(tw_abs(x) > 6000.0f, tw_splat(1.0f), tw_splat(0.0f)), TW_LANES)[0] > 0)
     return tw_far_sine(x, cosine);
-  tw_vec rounded = x * 0.318309886f + (cosine ? 0.5f : 0.0f) + TW_ROUNDER;
-  tw_vec n = rounded - TW_ROUNDER - (cosine ? 0.5f : 0.0f);
-  tw_vec r = x - n * 3.140625f - n * 9.675025940e-4f - n * 1.509958025e-7f, s = r * r;
-  tw_vec p = ((s * -2.407253495e-8f + 2.753617424e-6f) * s - 1.984108374e-4f) * s + 8.333332767e-3f;
-  tw_vec y = (p * s - 1.666666666e-1f) * s * r + r;
-  return tw_select(((tw_mask)rounded & 1) != 0, -y, y);
+  /* x = n * pi / 2 + r. Each peak then has a series that starts from exactly 1. */
+  tw_vec rounded = x * 0.636619772f + TW_ROUNDER, n = rounded - TW_ROUNDER;
+  tw_vec r = x - n * 1.5703125f - n * 4.837512970e-4f - n * 7.549790126e-8f, s = r * r;
+  tw_vec slope = ((s * -1.951890022e-4f + 8.332194908e-3f) * s - 1.666665534e-1f) * s * r + r;
+  tw_vec bend = ((s * 2.443673938e-5f - 1.388735247e-3f) * s + 4.166664655e-2f) * s - 0.5f;
+  tw_mask quarter = (tw_mask)rounded + cosine;
+  tw_vec y = tw_select((quarter & 1) != 0, bend * s + 1.0f, slope);
+  return tw_select((quarter & 2) != 0, -y, y);
 }
 
 TW_INLINE tw_vec tw_sin(tw_vec x) { return tw_sine(x, 0); }

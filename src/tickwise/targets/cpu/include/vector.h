@@ -46,6 +46,31 @@ typedef int32_t tw_mask __attribute__((vector_size(4 * TW_LANES))); /* -1 is tru
 typedef float tw_any_vec __attribute__((vector_size(4 * TW_LANES), aligned(4)));
 typedef float tw_any_half __attribute__((vector_size(2 * TW_LANES), aligned(4)));
 
+/* `x` as it was rounded: the compiler cannot see through this, so it cannot fuse a product with
+ * the sum that follows. It costs no instruction, and unlike a pragma it holds under any flags. */
+#if defined(__SSE2__)
+#define TW_FLOAT_REGISTER "+x"
+#elif defined(__aarch64__)
+#define TW_FLOAT_REGISTER "+w"
+#else
+#define TW_FLOAT_REGISTER "+m"
+#endif
+#if defined(TW_AVX)
+#define TW_VEC_REGISTER "+v"
+#elif TW_LANES == 4
+#define TW_VEC_REGISTER TW_FLOAT_REGISTER
+#else
+#define TW_VEC_REGISTER "+m"
+#endif
+#define TW_DEFINE_ROUNDED(name, type, place) \
+  TW_INLINE type name(type x) {              \
+    __asm__("" : place(x));                  \
+    return x;                                \
+  }
+TW_DEFINE_ROUNDED(tw_rounded, tw_vec, TW_VEC_REGISTER)
+TW_DEFINE_ROUNDED(tw_rounded_float, float, TW_FLOAT_REGISTER)
+TW_DEFINE_ROUNDED(tw_rounded_double, double, TW_FLOAT_REGISTER)
+
 TW_INLINE tw_vec tw_splat(float x) { return x - (tw_vec){0}; }
 TW_INLINE tw_mask tw_splat_mask(int x) { return (tw_mask){0} - (x != 0); }
 TW_INLINE tw_mask tw_first_lanes(size_t count) {
