@@ -35,11 +35,10 @@ def test_pointwise_functions_are_accurate_value_by_value(backend):
         UNARY.split(), tw.compile(model, x, backend=backend)(x), model(x), strict=True
     ):
         floor = 2e-7 if name in ("sin", "cos") else 1e-37
-        relative = 1e-5 if name == "exp2" else 1e-6
         torch.testing.assert_close(
             found,
             expected,
-            rtol=relative,
+            rtol=1e-6,
             atol=floor,
             equal_nan=True,
             msg=lambda m, name=name: f"{name}: {m}",
