@@ -11,6 +11,7 @@ from tickwise.stream.machine import Machine
 
 _ENOUGH_ROWS = 48  # to reuse each weight load; a multiple of every tile height
 _MOST_TICKS = 384
+_MOST_MULTIPLY_ADDS = 1 << 30  # in a step for a long input, since Ctrl-C waits for its end
 _TENSOR_BYTES = 96 << 10  # keeps the few tensors that are live at once in a core's own cache
 
 
@@ -46,7 +47,9 @@ def for_stream(machine: Machine, chunk_units: int | None) -> Batch:
 
 
 def for_long_input(machine: Machine) -> Batch:
-    return for_stream(machine, _MOST_TICKS * machine.timing.tick)
+    affordable = _MOST_MULTIPLY_ADDS // max(1, multiply_adds(machine.step))
+    ticks = min(_MOST_TICKS, max(_ENOUGH_ROWS, affordable))
+    return for_stream(machine, ticks * machine.timing.tick)
 
 
 def for_pool(machine: Machine, stream: Batch) -> Batch:

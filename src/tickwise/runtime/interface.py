@@ -1,6 +1,6 @@
 """A compiled model's inputs, outputs and accepted lengths, shared by streams and pools."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -96,11 +96,27 @@ class Interface:
             f"{broken[0].need}. Push {more} (silence will do), or reset the stream"
         )
 
-    def tail(self, worker: Worker, handle: int, total: int) -> list[Any]:
+    def tail(self, worker: Worker, handle: int, total: int, stoppable: bool = False) -> list[Any]:
         """Ends a stream, which must be started again before any further use."""
         if self.has_tail(total):
-            return worker.advance(np.array([handle], np.uint64), [], None)[0]
+            return worker.advance(np.array([handle], np.uint64), [], None, stoppable)[0]
         return [np.empty((0, *port.frame), port.dtype) for port in self.model.outputs]
+
+    def ended(
+        self, worker: Worker, handle: int, total: int, flavour: Flavour, release: Callable[[], None]
+    ) -> Any:
+        """The tail as a result. A state that has ended cannot go on, so it is released, unless
+        a long call was cut short and has been undone."""
+        undo = None
+        if self.has_tail(total) and worker.is_long([handle], None):
+            undo = worker.checkpoint(np.array([handle], np.uint64), None)
+        try:
+            result = self.result(self.tail(worker, handle, total, undo is not None), flavour)
+        except BaseException:
+            (undo or release)()
+            raise
+        release()
+        return result
 
     def laid_out(self, outputs: Sequence[Any]) -> list[Any]:
         return [

@@ -65,11 +65,16 @@ class Pool:
                     "close some, or open another pool"
                 )
             handle, stream = self._states.acquire(), next(self._ids)
-            self._worker.start(handle, own)
+            self._start(handle, own)
             if held is not None:
                 self._states.write(handle, held)
             self._handles[stream], self._fixed[stream] = handle, own
             return stream
+
+    def _start(self, handle: int, fixed: Sequence[Any]) -> None:
+        self._worker.start(handle, fixed)
+        if self._worker.starts_slowly:
+            self._routes.clear()
 
     def push(self, ids: Iterable[int], *chunks: Any) -> Any:
         """Feed these streams; `result[i]` is what stream `ids[i]` would return alone.
@@ -95,11 +100,27 @@ class Pool:
             if interface.model.limit is not None:
                 for handle, units in zip(handles.tolist(), given.units.tolist(), strict=True):
                     interface.check_limit(self._states.received(handle) + units)
+            units = len(given.inputs[0]) // interface.machine.input_rates[0]
+            if self._worker.is_long(handles, units):
+                return self._push_undoably(handles, given)
             outputs, frames = self._worker.advance(handles, given.inputs, given.units)
             self._flavour = given.flavour
             if type(chunks[0]) is np.ndarray:
                 self._routes.add(chunks[0].shape, int(given.units[0]), len(handles))
             return self._results(outputs, frames, given.stacked)
+
+    def _push_undoably(self, handles: np.ndarray, given: _Chunks) -> Any:
+        """Ctrl-C stops it, and every stream is then as before."""
+        self._routes.clear()  # they would let a signal handler push meanwhile
+        undo, flavour = self._worker.checkpoint(handles, given.units), self._flavour
+        try:
+            self._flavour = given.flavour
+            outputs, frames = self._worker.advance(handles, given.inputs, given.units, True)
+            return self._results(outputs, frames, given.stacked)
+        except BaseException:
+            self._flavour = flavour
+            undo()
+            raise
 
     def _follow(self, route: Route, handles: np.ndarray, x: np.ndarray) -> Any:
         """The result, or None if the push has to be refused."""
@@ -116,17 +137,13 @@ class Pool:
         """End a stream and return its remaining frames."""
         with self._lock:
             handle = int(self._look_up([id])[0])
-            self._interface.has_tail(total := self._states.received(handle))
-            try:
-                tail = self._interface.tail(self._worker, handle, total)
-            finally:  # as in `Stream.flush`
-                self._forget(id, handle)
-            return self._interface.result(tail, self._flavour)
+            total, forget = self._states.received(handle), lambda: self._forget(id, handle)
+            return self._interface.ended(self._worker, handle, total, self._flavour, forget)
 
     def reset(self, id: int) -> None:
         """Make a stream forget its input so far. Its id and fixed inputs stay."""
         with self._lock:
-            self._worker.start(int(self._look_up([id])[0]), self._fixed[int(id)])
+            self._start(int(self._look_up([id])[0]), self._fixed[int(id)])
 
     def snapshot(self, id: int) -> bytes:
         """The state of one stream, which goes on undisturbed. See `Stream.snapshot`."""

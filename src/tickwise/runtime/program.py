@@ -53,8 +53,9 @@ class Program:
         states = interface.engine.states("long input", units)
         worker, handle = states.worker(), states.acquire()
         worker.start(handle, fixed)
-        body = worker.advance(np.array([handle], np.uint64), chunks, np.array([units], np.int64))[0]
-        tails = interface.tail(worker, handle, units)
+        handles, counts = np.array([handle], np.uint64), np.array([units], np.int64)
+        body = worker.advance(handles, chunks, counts, worker.is_long(handles, units))[0]
+        tails = interface.tail(worker, handle, units, worker.is_long(handles, None))
         whole = [
             interface.engine.join([y, tail]) if len(tail) else y
             for y, tail in zip(body, tails, strict=True)

@@ -74,6 +74,8 @@ class Stream:
         received = self._states.received(self._handle)
         interface.check_limit(received + units)
         targets = None if out is None else self._checked_targets(out, received, units)
+        if self._worker.is_long((self._handle,), units):
+            return self._push_undoably(chunks[0], inputs, units, targets)
         route = self._routes.add(tuple(chunks[0].shape), units)
         self._note(chunks[0], route)
         if route is None:
@@ -85,6 +87,26 @@ class Stream:
             route.source[...] = ports.move_axis(inputs[0], 0, interface.streamed[0].time_axis or 0)
             result = route.results[route.run()]
             results = [result if targets else result.copy()]
+        return self._delivered(results, targets)
+
+    def _push_undoably(
+        self, chunk: Any, inputs: Sequence[Any], units: int, targets: Sequence[Any] | None
+    ) -> Any:
+        """Ctrl-C stops it, and the stream is then as before."""
+        handles, counts = np.array([self._handle], np.uint64), np.array([units], np.int64)
+        self._forget_routes()  # they would let a signal handler push meanwhile
+        undo, flavour = self._worker.checkpoint(handles, counts), self._flavour
+        try:
+            self._flavour = ports.flavour_of(chunk)
+            outputs = self._worker.advance(handles, inputs, counts, True)[0]
+            return self._delivered(self._interface.laid_out(outputs), targets)
+        except BaseException:
+            self._flavour = flavour
+            undo()
+            raise
+
+    def _delivered(self, results: Sequence[Any], targets: Sequence[Any] | None) -> Any:
+        interface = self._interface
         if targets is None:
             return interface.packed([ports.as_flavour(y, self._flavour) for y in results])
         filled = zip(interface.model.outputs, targets, results, strict=True)
@@ -108,6 +130,15 @@ class Stream:
         if route is not None and self._flavour is None:
             self._latest = chunk.shape, route.source, route.run, route.results, route.largest_result
 
+    def _forget_routes(self) -> None:
+        self._routes.clear()
+        self._latest = _NO_ROUTE
+
+    def _restart(self) -> None:
+        self._worker.start(self._handle, self._fixed)
+        if self._worker.starts_slowly:
+            self._forget_routes()
+
     def _checked_targets(self, out: Any, received: int, units: int) -> Sequence[Any]:
         outputs, emitted = self._interface.model.outputs, self._interface.machine.emitted
         targets = leaves(out) or [out]
@@ -122,17 +153,14 @@ class Stream:
         """End the input and return the remaining frames. The stream is then fresh again."""
         with self._lock:
             total = self._states.received(self._handle)
-            self._interface.has_tail(total)
-            try:
-                outputs = self._interface.tail(self._worker, self._handle, total)
-            finally:  # after Ctrl-C too, since a state that has ended cannot go on
-                self._worker.start(self._handle, self._fixed)
-            return self._interface.result(outputs, self._flavour)
+            return self._interface.ended(
+                self._worker, self._handle, total, self._flavour, self._restart
+            )
 
     def reset(self) -> None:
         """Forget all input so far. The fixed inputs stay."""
         with self._lock:
-            self._worker.start(self._handle, self._fixed)
+            self._restart()
 
     def snapshot(self) -> bytes:
         """The state so far, for `Program.resume` or `Pool.resume`. The stream goes on undisturbed.

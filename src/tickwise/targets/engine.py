@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 
 from tickwise.ir import Tensor
-from tickwise.stream.machine import History
+from tickwise.stream.machine import History, Machine
 
 Use: TypeAlias = Literal["stream", "pool", "long input"]
 
@@ -41,16 +41,38 @@ class Held:
     variables: dict[Tensor, np.ndarray]  # each carry, and each history's past, oldest frame first
 
 
+def ticks_to_end(machine: Machine, total: int) -> int:
+    """How many ticks the flush of a stream runs, once T = `total` is pushed."""
+    counts = machine.emitted(total), machine.tail(total)
+    outputs = zip(machine.outputs, machine.output_delays, *counts, strict=True)
+    stops = [-(-(done + left + delay) // y.rows) for y, delay, done, left in outputs if left]
+    return max(0, max(stops, default=machine.timing.first_tick) - machine.next_tick(total))
+
+
 class Worker(Protocol):
     """Computes for one calling thread at a time."""
+
+    starts_slowly: bool  # whether a stream's first push is long, however little it holds
 
     def start(self, handle: int, fixed: Sequence[Any]) -> None: ...
 
     def advance(
-        self, handles: np.ndarray, inputs: Sequence[Any], units: np.ndarray | None
+        self,
+        handles: np.ndarray,
+        inputs: Sequence[Any],
+        units: np.ndarray | None,
+        stoppable: bool = False,
     ) -> tuple[list[Any], np.ndarray]:
         """Push, or with `units=None` end, each stream. Inputs and outputs hold the frames of one
-        stream after another; the second result counts them by stream and output."""
+        stream after another; the second result counts them by stream and output.
+
+        If `stoppable`, Ctrl-C ends it soon, and leaves states that are only fit to be undone."""
+
+    def is_long(self, handles: Sequence[int] | np.ndarray, units: int | None) -> bool:
+        """Whether a push of that many units in all, or the end, is worth making stoppable."""
+
+    def checkpoint(self, handles: np.ndarray, units: np.ndarray | None) -> Callable[[], object]:
+        """A function that undoes the next `advance`, which must have these arguments."""
 
     def shortcut(self, streams: int, units: int) -> Shortcut | None: ...
 

@@ -7,22 +7,23 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from tickwise.errors import Error
 from tickwise.ir import Tensor
-from tickwise.plan import batches
+from tickwise.plan import batches, effort
 from tickwise.plan.arena import ALIGNMENT, aligned
 from tickwise.plan.memory import SLACK, Memory
 from tickwise.plan.places import Buffer
 from tickwise.plan.target import Batch, Target
 from tickwise.stream.machine import History, Machine
-from tickwise.targets.cpu import compiler
+from tickwise.targets.cpu import compiler, stopping
 from tickwise.targets.cpu.memory import address, allocate
 from tickwise.targets.cpu.render import Artifact
 from tickwise.targets.cpu.team import Team
-from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use
+from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use, ticks_to_end
 from tickwise.targets.locks import new_lock
 
 _WORTH_A_BUILD = 50_000_000  # multiply-adds in one call
@@ -30,7 +31,9 @@ _HUGE_WEIGHTS = 256 << 10
 _HUGE_SCRATCH = 1 << 20
 _SHORTCUT_BYTES = 4 << 20
 _SLAB_BYTES = 64 << 20
-_CALL_FIELDS = 9  # of `tw_call` in call.h
+_CALL_FIELDS = 10  # of `tw_call` in call.h
+_BRIEF_CYCLES = 100_000_000  # too short a wait to notice, yet far more than a thread costs to start
+_COPY_BYTES = 4 << 20  # that NumPy moves between two looks at Ctrl-C
 
 
 Builder = Callable[[Machine, Target, bool], Artifact]  # the last argument asks for a profile
@@ -39,11 +42,14 @@ Builder = Callable[[Machine, Target, bool], Artifact]  # the last argument asks 
 class Build:
     """An artifact, loaded: its library and its packed weights."""
 
-    def __init__(self, artifact: Artifact, found: compiler.Compiler) -> None:
+    def __init__(self, artifact: Artifact, found: compiler.Compiler, batch: Batch) -> None:
         self.machine, self.memory, self.state = artifact.machine, artifact.memory, artifact.state
         self.kernels = artifact.kernels
         self.library = compiler.load(found, str(artifact.code))
-        self.library.tw_advance.restype = ctypes.c_int64
+        self.library.tw_advance.restype = self.library.tw_journal.restype = ctypes.c_int64
+        self.spans = stopping.spans_of(self.memory, self.state)
+        tick_cycles = effort.cycles(self.machine.step, found.target.lanes, batch.items)
+        self.brief_ticks = max(1, int(_BRIEF_CYCLES / tick_cycles))
         self.weights = allocate(self.memory.weight_bytes, "the weights", _HUGE_WEIGHTS)
         self.memory.pack_weights(self.weights)
 
@@ -59,7 +65,7 @@ class NativeEngine:
     def _new_build(self, batch: Batch, profile: bool = False) -> Build:
         found = compiler.find_compiler()
         return Build(
-            self._builder(self._machine, replace(found.target, batch=batch), profile), found
+            self._builder(self._machine, replace(found.target, batch=batch), profile), found, batch
         )
 
     def _build(self, batch: Batch) -> Build:
@@ -121,6 +127,13 @@ class NativeStates:
         self._stride = (aligned(build.memory.state_bytes + SLACK) // ALIGNMENT | 1) * ALIGNMENT
         self._slabs: list[np.ndarray] = []
         self._free: list[int] = []
+        self.is_busy = False  # with a stoppable call, during which signal handlers run
+
+    def refuse_midway(self) -> NoReturn:
+        raise Error(
+            "a signal handler used a stream or pool in the middle of a long call on it; "
+            "set a flag or raise an exception in the handler, and use it afterwards"
+        )
 
     def acquire(self) -> int:
         if not self._free:
@@ -136,6 +149,8 @@ class NativeStates:
         self._free.append(handle)
 
     def received(self, handle: int) -> int:
+        if self.is_busy:
+            self.refuse_midway()
         return ctypes.c_int64.from_address(handle).value
 
     def save(self, handle: int) -> bytes:
@@ -195,8 +210,36 @@ class NativeWorker:
             address(array) for array in (self._build.weights, self._scratch, states.profile)
         ]
         self._staging: list[np.ndarray] = []
+        timing = self._machine.timing
+        self._tick, self._lead_in = timing.tick, -timing.first_tick  # ticks before tick 0
+        self._brief_ticks = self._build.brief_ticks
+        self.starts_slowly = self._lead_in > self._brief_ticks
+
+    def is_long(self, handles: Sequence[int] | np.ndarray, units: int | None) -> bool:
+        streams, tick = len(handles), self._tick
+        if units is None:
+            return sum(self._ticks_to_end(handles)) > self._brief_ticks
+        spare = self._brief_ticks - (units + streams * (tick - 1)) // tick
+        if spare >= streams * self._lead_in:
+            return False
+        return spare < 0 or spare < self._lead_in * sum(not n for n in self._ages(handles))
+
+    def _ages(self, handles: Sequence[int] | np.ndarray) -> list[int]:
+        return [self._states.received(int(handle)) for handle in handles]
+
+    def _ticks_to_end(self, handles: Sequence[int] | np.ndarray) -> list[int]:
+        return [ticks_to_end(self._machine, age) for age in self._ages(handles)]
+
+    def checkpoint(self, handles: np.ndarray, units: np.ndarray | None) -> Callable[[], object]:
+        if units is None:
+            ticks = np.array(self._ticks_to_end(handles), np.int64)
+        else:
+            ticks = -(-units // self._tick) + self._lead_in
+        return stopping.journalled(self._build.library, self._build.spans, handles, ticks)
 
     def start(self, handle: int, fixed: Sequence[np.ndarray]) -> None:
+        if self._states.is_busy:
+            self._states.refuse_midway()
         fixed = [np.ascontiguousarray(x) for x in fixed]
         pointers = (ctypes.c_void_p * len(fixed))(*map(address, fixed))
         self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:2], handle)), pointers)
@@ -209,6 +252,8 @@ class NativeWorker:
         frames: np.ndarray,
     ) -> ctypes.Array[ctypes.c_uint64]:
         """A `tw_call`, followed by its table of inputs and outputs."""
+        if self._states.is_busy:
+            self._states.refuse_midway()
         call = (ctypes.c_uint64 * (_CALL_FIELDS + len(arrays)))()
         table = ctypes.addressof(call) + 8 * _CALL_FIELDS
         outputs = table + 8 * (len(arrays) - frames.shape[1])
@@ -221,6 +266,7 @@ class NativeWorker:
             table,
             outputs,
             address(frames),
+            0,
             *map(address, arrays),
         ]
         return call
@@ -233,11 +279,15 @@ class NativeWorker:
         return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
 
     def advance(
-        self, handles: np.ndarray, inputs: Sequence[np.ndarray], units: np.ndarray | None
+        self,
+        handles: np.ndarray,
+        inputs: Sequence[np.ndarray],
+        units: np.ndarray | None,
+        stoppable: bool = False,
     ) -> tuple[list[np.ndarray], np.ndarray]:
         machine = self._machine
         if units is None:
-            tails = [machine.tail(self._states.received(int(handle))) for handle in handles]
+            tails = [machine.tail(age) for age in self._ages(handles)]
             room = np.sum(tails, axis=0).tolist()
         else:
             room = self._room(len(handles), len(inputs[0]) // machine.input_rates[0])
@@ -245,13 +295,25 @@ class NativeWorker:
             np.empty((n, *y.frame), y.dtype) for n, y in zip(room, machine.outputs, strict=True)
         ]
         frames = np.empty((len(handles), len(outputs)), np.int64)
-        arrays = [*map(np.ascontiguousarray, inputs), *outputs]
+        arrays = [*map(_copied_in_parts if stoppable else np.ascontiguousarray, inputs), *outputs]
         run = self._build.library.tw_advance if units is None else self._push
-        if run(self._bind(handles, units, arrays, frames)) == PAST_LIMIT:
+        call = self._bind(handles, units, arrays, frames)
+        if (self._run_stoppably(run, call) if stoppable else run(call)) == PAST_LIMIT:
             raise AssertionError("the runtime let a stream pass its limit")
         return [
             y[:count] for y, count in zip(outputs, frames.sum(axis=0).tolist(), strict=True)
         ], frames
+
+    def _run_stoppably(
+        self, run: Callable[[object], int], call: ctypes.Array[ctypes.c_uint64]
+    ) -> int:
+        stop = ctypes.c_int64()
+        call[_CALL_FIELDS - 1] = ctypes.addressof(stop)
+        try:
+            self._states.is_busy = True
+            return stopping.run_stoppably(lambda: run(call), stop)
+        finally:
+            self._states.is_busy = False
 
     def shortcut(self, streams: int, units: int) -> Shortcut | None:
         machine = self._machine
@@ -269,3 +331,13 @@ class NativeWorker:
         run = functools.partial(self._push, ctypes.byref(call))
         vars(run)["counts"] = counts  # the call holds only its address
         return Shortcut(handles, source, run, result, frames)
+
+
+def _copied_in_parts(x: np.ndarray) -> np.ndarray:
+    """Like `np.ascontiguousarray`."""
+    if x.flags.c_contiguous:
+        return x
+    copy, frames = np.empty(x.shape, x.dtype), max(1, _COPY_BYTES * len(x) // x.nbytes)
+    for at in range(0, len(x), frames):
+        copy[at : at + frames] = x[at : at + frames]
+    return copy

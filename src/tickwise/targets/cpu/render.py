@@ -17,6 +17,7 @@ from tickwise.targets.cpu.writer import Writer
 from tickwise.targets.engine import KernelInfo
 
 _HEADERS = ("vector.h", "functions.h", "history.h", "step.h")
+STREAM_DRIVERS = ("call.h", "driver.h")
 _STATEMENTS_PER_FUNCTION = 256  # a compiler's time grows faster than a function does
 
 
@@ -80,7 +81,7 @@ class _Renderer:
             *("\n".join(map(wrapped, lines)) for lines in functions),
         ]
         headers = (*_HEADERS, *sorted(self.headers))
-        drivers = ("call.h", "driver.h") if is_stream else ("once.h",)
+        drivers = (*STREAM_DRIVERS, "undo.h") if is_stream else ("once.h",)
         code = Code(self.settings(), headers, "\n\n".join(parts), drivers)
         return Artifact(code, self.memory, self.schedule.state, self.machine, kernels)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,15 @@ import torch
 from tickwise.errors import BadInput
 from tickwise.ir import Role, Tensor
 from tickwise.ops.primitives.base import torch_dtype
+from tickwise.plan import batches
 from tickwise.stream.machine import History, Machine
-from tickwise.targets.engine import Held, KernelInfo, Use
+from tickwise.targets.engine import Held, KernelInfo, Use, ticks_to_end
 from tickwise.targets.torch.interpreter import Interpreter
 
-_ELEMENTS_PER_RUN = 1 << 24
+# Ctrl-C waits for the op that is running, so none may be long.
+_ELEMENTS_PER_RUN = 1 << 22
+_MULTIPLY_ADDS_PER_RUN = 1 << 30
+_PASSES_PER_RUN = 1 << 12  # of a scan over time
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,13 @@ class TorchEngine:
             raise BadInput(f"cannot use device {device!r}: {str(cause).splitlines()[0]}") from cause
         self.machine, self.interpreter = machine, Interpreter(machine, self.device)
         tensors = [*machine.inputs, *(y for node in machine.step.nodes for y in node.outputs)]
-        self.ticks_per_run = max(
-            1, _ELEMENTS_PER_RUN // max(x.rows * x.frame_size for x in tensors)
-        )
+        limits = [
+            _ELEMENTS_PER_RUN // max(x.rows * x.frame_size for x in tensors),
+            _MULTIPLY_ADDS_PER_RUN // max(1, batches.multiply_adds(machine.step)),
+        ]
+        if machine.is_recurrent:
+            limits.append(_PASSES_PER_RUN // max(x.rows for x in tensors))
+        self.ticks_per_run = max(1, min(limits))
 
     @property
     def state_bytes(self) -> int:
@@ -73,6 +82,8 @@ class TorchEngine:
 
 class TorchStates:
     """Also its own worker: a call keeps nothing but the state of its streams."""
+
+    starts_slowly = False
 
     def __init__(self, engine: TorchEngine) -> None:
         self._engine, self._machine = engine, engine.machine
@@ -131,6 +142,13 @@ class TorchStates:
     def shortcut(self, streams: int, units: int) -> None:
         return None
 
+    def is_long(self, handles: Sequence[int] | np.ndarray, units: int | None) -> bool:
+        return True  # any call can be stopped, and costs nothing to undo
+
+    def checkpoint(self, handles: np.ndarray, units: np.ndarray | None) -> Callable[[], object]:
+        before = {handle: self._states[handle] for handle in handles.tolist()}
+        return functools.partial(self._states.update, before)
+
     def start(self, handle: int, fixed: Sequence[torch.Tensor]) -> None:
         machine, interpreter = self._machine, self._engine.interpreter
         variables, timing = interpreter.start(fixed), machine.timing
@@ -142,7 +160,11 @@ class TorchStates:
         self._states[handle] = _State(0, timing.first_tick, queues, variables)
 
     def advance(
-        self, handles: np.ndarray, inputs: Sequence[torch.Tensor], units: np.ndarray | None
+        self,
+        handles: np.ndarray,
+        inputs: Sequence[torch.Tensor],
+        units: np.ndarray | None,
+        stoppable: bool = False,
     ) -> tuple[list[torch.Tensor], np.ndarray]:
         results, advanced, done = [], {}, 0
         for index, handle in enumerate(handles.tolist()):
@@ -168,12 +190,7 @@ class TorchStates:
         outputs = list(zip(machine.outputs, machine.output_delays, done, strict=True))
         if units is None:
             counts, end = machine.tail(received), received
-            last = [
-                -(-(first + n + delay) // y.rows)
-                for (y, delay, first), n in zip(outputs, counts, strict=True)
-                if n
-            ]
-            stop = max([state.tick, *last])
+            stop = state.tick + ticks_to_end(machine, received)
             chunks = [interpreter.garbage(x, (stop - state.tick) * x.rows) for x in machine.inputs]
         else:
             counts = [

@@ -9,6 +9,7 @@ typedef struct {
   const char *const *inputs; /* per input: the chunk of each stream, one after another */
   char *const *outputs;      /* per output: likewise */
   int64_t *frames;           /* result, per stream and output */
+  const int64_t *stop;       /* if not NULL, another thread may set it to abandon the call */
 } tw_call;
 
 /* Results of a call, beside the number of frames that every stream gives in its first output. */

@@ -166,7 +166,7 @@ TW_ENTRY void tw_run(const tw_call *call, int64_t next, int64_t stop) {
       else tw_finish(call, job);
     }
     if (count) count = tw_run_batch(call, jobs, TW_STREAMS > 1 ? count : 1);
-  } while (count || next < stop);
+  } while ((count || next < stop) && !(call->stop && __atomic_load_n(call->stop, __ATOMIC_RELAXED)));
   tw_set_float_mode(1, mode);
 }
 
