@@ -38,9 +38,9 @@ class Source:
         with _cuts_as_options(), factories.printing_aside():
             return tw.compile(self.model, self._required_example(), **self._options())
 
-    def check(self) -> checking.Report:
+    def check(self, frames: int | None) -> checking.Report:
         with _cuts_as_options(), factories.printing_aside():
-            return tw.check(self.model, self._required_example(), **self._options())
+            return tw.check(self.model, self._required_example(), frames=frames, **self._options())
 
     def _options(self) -> dict[str, Any]:
         names = ("chunk", "backend", "max_length", "sample_rate")
@@ -72,12 +72,14 @@ class Saved:
         options = dataclasses.replace(program._options, sample_rate=stored or rate)
         return Program(program._interface, options)
 
-    def check(self) -> checking.Report:
+    def check(self, frames: int | None) -> checking.Report:
         """The file holds no offline model, so its own result in one pass stands in."""
         program = self.program()
         axes = [port.time_axis for port in program._interface.model.inputs]
         example = Example.along(examples.of(program), axes)
-        return checking.compare(program, example, lambda inputs: leaves(program(*inputs)))
+        return checking.compare(
+            program, example, lambda inputs: leaves(program(*inputs)), frames=frames
+        )
 
 
 def _as_options(cut: "Cut") -> str:
