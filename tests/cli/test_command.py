@@ -57,6 +57,7 @@ def test_closed_standard_streams_do_no_harm():
 def test_check(tickwise):
     status, text, _ = tickwise("check nets.py:with_example --chunk 16")
     assert status == 0 and text.startswith("ok: 8 streams")
+    assert "to 3000 frames" in tickwise("check nets.py:with_example --frames 3000")[1]
 
 
 def test_bench_reports_its_figures_and_a_profile(tickwise):

@@ -11,7 +11,7 @@ import typer
 from tickwise import pipeline
 from tickwise.cli import models
 from tickwise.cli.options import AsJson, Request, taking_a_model
-from tickwise.runtime.explain import layers
+from tickwise.runtime.explain import layers, printable
 
 
 @taking_a_model
@@ -46,10 +46,14 @@ def explain(
 @taking_a_model
 def check(
     request: Request,
+    frames: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Also stream one input of this many frames."),
+    ] = None,
 ) -> None:
-    """Compare streams of random lengths and chunks with the offline model."""
+    """Compare streams of many lengths, levels and chunks with the offline model."""
     loaded = models.load(request)
-    print(report := loaded.check())
+    print(printable(str(report := loaded.check(frames))))
     if isinstance(loaded, models.Saved):
         print("A .tick file holds no offline model: chunks were compared with one whole pass.")
     if not report.ok:

@@ -45,4 +45,4 @@ def _cycles(node: Node, lanes: int, items: int) -> float:
         return y.rows * query.frame[1] * per_query
     if isinstance(op, Pointwise) and op.has_vector_form(node):
         return elements * (0.25 + _COSTLY_CYCLES * op.costly / lanes)
-    return elements * _SCALAR_CYCLES
+    return elements * (0.25 if op.role is Role.JOIN else _SCALAR_CYCLES)

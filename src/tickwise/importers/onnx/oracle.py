@@ -1,19 +1,26 @@
 """The part of a file that was compiled, run offline by ONNX Runtime."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from tickwise.errors import BadInput, Unsupported
 from tickwise.importers.example import Example
 from tickwise.importers.onnx.file import File, names_read, subgraphs
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.walk import Walk
+from tickwise.importers.onnx.widening import widened_array, widened_model
+from tickwise.importers.oracle import InFloat64, Offline
 
 _FATAL_ONLY = 4
+_ROUGHLY = 1e-3  # of the largest value
 
 
 def _prepare(graph: onnx.GraphProto, file: File) -> None:
@@ -59,27 +66,74 @@ def _cut_model(walk: Walk) -> onnx.ModelProto:
     )
 
 
-def offline(
-    path: str | os.PathLike[str], example: Any, options: Mapping[str, Any]
-) -> tuple[Example, Callable[[Sequence[np.ndarray]], list[Any]]]:
-    """The checked example, and a function of such inputs. `options` are those of `compile`."""
-    part = Part.of(File.read(path), options.get("inputs"), options.get("outputs"))
-    walk = Walk.of(part, example, options.get("time_dim", -1), options.get("max_length"))
-    try:
-        import onnxruntime
-    except ImportError as cause:
-        raise Unsupported("checking an ONNX file needs `pip install onnxruntime`") from cause
+def _runner(model: onnx.ModelProto) -> Offline:
+    import onnxruntime
+
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = 1, _FATAL_ONLY
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, ["CPUExecutionProvider"], enable_fallback=False
+    )
+    names = [x.name for x in model.graph.input]
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+@dataclass
+class _InFloat64:
+    """ONNX Runtime lacks many ops in float64. ONNX's own evaluator has them, but is slow."""
+
+    model: onnx.ModelProto
+    example: Example
+    in_float32: Offline
+
+    def __call__(self, inputs: Sequence[np.ndarray], at_any_cost: bool) -> list[Any] | None:
+        run = self._runtime or (self._evaluator if at_any_cost else None)
+        with contextlib.suppress(Exception):  # the errors of both share no base class
+            return run([*map(widened_array, inputs)]) if run else None
+        return None
+
+    @cached_property
+    def _runtime(self) -> Offline | None:
+        with contextlib.suppress(Exception):
+            return _runner(widened_model(self.model))
+        return None
+
+    @cached_property
+    def _evaluator(self) -> Offline | None:
+        """It misreads some ops, which must not pass for rounding. So it has to agree on noise."""
+        names = [x.name for x in self.model.graph.input]
+
+        def run(inputs: Sequence[np.ndarray]) -> list[Any]:
+            with np.errstate(all="ignore"):
+                return list(evaluator.run(None, dict(zip(names, inputs, strict=True))))
+
+        with contextlib.suppress(Exception):
+            evaluator = ReferenceEvaluator(widened_model(self.model))
+            noise = self.example.resized(self.example.total).tensors
+            pairs = zip(run([*map(widened_array, noise)]), self.in_float32(noise), strict=True)
+            if all(a.shape == b.shape and _roughly_equal(a, b) for a, b in pairs):
+                return run
+        return None
+
+
+def _roughly_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    largest = np.abs(b[np.isfinite(b)].astype(float)).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=_ROUGHLY * largest, equal_nan=True)
+
+
+def offline(
+    path: str | os.PathLike[str], example: Any, options: Mapping[str, Any]
+) -> tuple[Example, Offline, InFloat64]:
+    """The checked example, and two functions of such inputs. `options` are those of `compile`."""
+    part = Part.of(File.read(path), options.get("inputs"), options.get("outputs"))
+    walk = Walk.of(part, example, options.get("time_dim", -1), options.get("max_length"))
     try:
-        model = _cut_model(walk).SerializeToString()
-        session = onnxruntime.InferenceSession(
-            model, settings, ["CPUExecutionProvider"], enable_fallback=False
-        )
+        run = _runner(model := _cut_model(walk))
+    except ImportError as cause:
+        raise Unsupported("checking an ONNX file needs `pip install onnxruntime`") from cause
     except Exception as cause:  # its errors share no base class
         raise BadInput(
             f"ONNX Runtime cannot load {walk.file.path} to check with: {cause}"
         ) from cause
-    names = walk.part.inputs
-    return walk.example, lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+    return walk.example, run, _InFloat64(model, walk.example, run)

@@ -32,7 +32,7 @@ _HUGE_SCRATCH = 1 << 20
 _SHORTCUT_BYTES = 4 << 20
 _SLAB_BYTES = 64 << 20
 _CALL_FIELDS = 10  # of `tw_call` in call.h
-_BRIEF_CYCLES = 100_000_000  # too short a wait to notice, yet far more than a thread costs to start
+_BRIEF_CYCLES = 120_000_000  # too short a wait to notice, yet far more than a thread costs to start
 _COPY_BYTES = 4 << 20  # that NumPy moves between two looks at Ctrl-C
 
 
