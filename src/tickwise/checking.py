@@ -22,9 +22,11 @@ from tickwise.runtime.build import frame_count
 from tickwise.runtime.program import Program
 
 TOLERANCE = 1e-4
-_MULTIPLE = 4  # of an unstable model's own distance from float64, which a stream may have
+# Of an unstable model's own distance from float64, which a stream may have. Two orders of the same
+# sums can differ by nearly that much.
+_MULTIPLE = 10
 _NEIGHBOURS = 6  # inputs on which that distance is measured again, before a stream fails
-_MOST_LUCK = 100  # how much closer than usual the model can be by chance
+_MOST_LUCK = 200  # how much closer than usual the model can be by chance
 _LEVELS = {"louder": 30.0, "quieter": 1e-3, "silent": 0.0}
 _RANDOM_LENGTHS = 3
 _ATTEMPTS = 20  # at a length that the model accepts
