@@ -22,9 +22,7 @@ from tickwise.runtime.build import frame_count
 from tickwise.runtime.program import Program
 
 TOLERANCE = 1e-4
-# Of an unstable model's own distance from float64, which a stream may have. Two orders of the same
-# sums can differ by nearly that much.
-_MULTIPLE = 10
+_MULTIPLE = 5  # of an unstable model's own distance from float64, which a stream may have
 _NEIGHBOURS = 6  # inputs on which that distance is measured again, before a stream fails
 _MOST_LUCK = 200  # how much closer than usual the model can be by chance
 _LEVELS = {"louder": 30.0, "quieter": 1e-3, "silent": 0.0}
@@ -316,7 +314,9 @@ class _Judge:
         """Where one rounding decides the error, the offline model may just have been lucky.
         Inputs that differ in their last bits show how far from float64 it usually is."""
         for step in range(1, _NEIGHBOURS + 1):
-            inputs = _scaled(trial.inputs, self._model, 1 + step * 2.0**-22)
+            nudge = step * 2.0**-22
+            offset = nudge * bool(trial.level)  # or a faint input would vanish in the first bias
+            inputs = _scaled(trial.inputs, self._model, 1 + nudge, offset)
             exact = dict(self._exact(inputs, trial.expected, not self.failures))
             if exact:
                 with contextlib.suppress(Exception):  # the model may reject them
@@ -338,10 +338,10 @@ class _Judge:
             )
 
 
-def _scaled(inputs: Example, model: Model, factor: float) -> Example:
-    """With each streamed float input multiplied. Silence has no negative zeros."""
+def _scaled(inputs: Example, model: Model, factor: float, offset: float = 0.0) -> Example:
+    """Changes each streamed float input. Even an offset of 0 clears negative zeros."""
     tensors = (
-        x * factor + 0.0 if port.time_axis is not None and port.dtype.kind == "f" else x
+        x * factor + offset if port.time_axis is not None and port.dtype.kind == "f" else x
         for x, port in zip(inputs.tensors, model.inputs, strict=True)
     )
     return replace(inputs, tensors=tuple(tensors))
