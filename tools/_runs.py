@@ -21,8 +21,8 @@ def run_seeds(check, description):
     warnings.simplefilter("ignore")
 
     def outcomes(seed):
-        check(seed)
-        return ["passed"]
+        outcome = check(seed)
+        return [outcome if isinstance(outcome, str) else "passed"]
 
     _run(outcomes, range(arguments.first, arguments.stop))
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.models import networks_with_logic
 from tests.models.random_networks import check_network
 
 
@@ -16,6 +17,12 @@ from tests.models.random_networks import check_network
 @given(seed=st.integers(0, 2**20))
 def test_any_network_and_chunking_matches_offline(share, seed):
     check_network(seed + share * 2**20)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(60, 72))
+def test_a_network_with_branches_writes_and_comparisons_matches_offline(seed):
+    networks_with_logic.check_network(seed)
 
 
 def test_linear_upsampling_passes_no_nan_through_a_weight_of_zero():

@@ -16,10 +16,10 @@ MAX_LENGTH = 400
 class Network(nn.Sequential):
     """Also knows its input's shape, and whether its latency can be told from its outputs."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, maker=None):
         super().__init__()
         torch.manual_seed(seed)
-        maker = Maker(random.Random(seed))
+        maker = (maker or Maker)(random.Random(seed))
         self.batch, self.channels = maker.pick(1, 1, 1, 2), maker.pick(*WIDTHS)
         channels = self.channels
         for _ in range(maker.pick(1, 2, 3, 4, 5)):

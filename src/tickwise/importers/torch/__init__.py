@@ -5,11 +5,13 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tickwise.errors import Error
 from tickwise.importers.torch.blame import frozen_length
 from tickwise.importers.torch.capture import Capture, of_exported
+from tickwise.importers.torch.conditions import inside
 from tickwise.importers.torch.example import Example
 from tickwise.importers.torch.guards import Branches, Prover
 from tickwise.importers.torch.lower import lower
@@ -17,6 +19,7 @@ from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir.model import Model
 
 _LONGER_EXAMPLES = (4, 32)
+_NEARBY, _OTHER_PATHS = 64, 8
 _SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
 
 
@@ -63,8 +66,16 @@ def _candidates(tracer: Tracer, example: Example) -> Iterator[Capture]:
     )
     yield from longer() if is_too_short else ()
     yield first
-    with contextlib.suppress(Failed):  # a branch such as `if padding > 0` may cover both its sides
-        yield from () if first.frozen else [tracer.trace(example.resized(total + 1), calls)]
+    # A branch such as `if padding > 0` covers both its sides, in a trace that takes it.
+    nearby = total + np.arange(1, 1 if first.frozen else _NEARBY)
+    nearby = nearby[~inside(first.branches, nearby)]
+    for _ in range(_OTHER_PATHS):
+        if not len(nearby):
+            break
+        other, nearby = int(nearby[0]), nearby[1:]
+        with contextlib.suppress(Failed):
+            yield (traced := tracer.trace(example.resized(other), calls))
+            nearby = nearby[~inside(traced.branches, nearby)]
     yield from () if is_too_short else longer()
 
 

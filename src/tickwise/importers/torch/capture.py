@@ -102,6 +102,10 @@ class Capture:
                     guards.append(Guard(symbol <= bounds.upper, self.symbols))
         return [*guards, Guard.only(self.example.total)] if self.frozen else guards
 
+    @property
+    def branches(self) -> list[Guard]:
+        return [guard for guard in self.guards if guard.is_branch]
+
     def is_size(self, node: Node) -> bool:
         """Whether it follows from the length alone, whatever tensor it was read off."""
         value = node.meta.get("val")
@@ -142,6 +146,8 @@ def _without_blocks(exported: ExportedProgram) -> ExportedProgram:
     """Grad mode changes no value. Where autocast does, the dtypes show it, and its block stays."""
     module, signature = copy.deepcopy((exported.graph_module, exported.graph_signature))
     graph = module.graph
+    for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        node.name = spec.arg.name  # a copy avoids the names of builtins, such as `input`
     bodies = {n: getattr(module, str(n.target)) for n in graph.find_nodes(op="get_attr")}
     for node in graph.nodes:  # this reaches nested blocks, which are inserted after their parent
         if not _is_block(node):

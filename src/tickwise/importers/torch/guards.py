@@ -80,8 +80,8 @@ class Prover:
     def shortest(self) -> tuple[Requirement, ...]:
         """Where the model takes another path for short inputs, the need for a longer one."""
         traced, wrong = self.traced, self._longest_that_differs()
-        branches, self._traces = [guard for guard in traced.guards if guard.is_branch], 0
-        while (total := self._next(branches, longer=False)) is not None and total > wrong:
+        self._traces = 0
+        while (total := self._next(traced.branches, longer=False)) is not None and total > wrong:
             outcome = self._run(total)
             if outcome is _Outcome.DIFFERS or not self._cover(total, outcome):
                 wrong = total
@@ -109,10 +109,9 @@ class Prover:
     def _cover(self, total: int, outcome: _Outcome) -> bool:
         """Tries to prove the trace for this length, and for all that take the same path."""
         traced, broken = self.traced, self._broken(total)
-        branches = [guard for guard in traced.guards if guard.is_branch]
         keeps_path = not any(guard.is_branch for guard in broken)
         if self.tracer is None or (keeps_path and outcome is _Outcome.NO_RESULT):
-            self._covered.append([*branches, *(guard.negated() for guard in broken)])
+            self._covered.append([*traced.branches, *(guard.negated() for guard in broken)])
             return True
         self._traces += 1
         if self._traces > _MOST_TRACES:

@@ -8,8 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tickwise.importers.oracle import InFloat64, Offline
-from tickwise.importers.torch.capture import rehearsal
 from tickwise.importers.torch.example import Example
+from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.ir.model import leaves
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -56,11 +56,13 @@ def offline(
 ) -> tuple[Example, Offline, InFloat64]:
     """The checked example, and two functions of such inputs. `options` are those of `compile`."""
     module = model if isinstance(model, torch.nn.Module) else model.module()
+    given = Example.of(model, example, options.get("time_dim", -1))
     saved = [(x, x.detach().clone()) for x in _own_tensors(module)]
 
     @contextlib.contextmanager
-    def tracelessly() -> Iterator[None]:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), rehearsal(module):
+    def tracelessly(inputs: Sequence[Any]) -> Iterator[None]:
+        is_short = any(x.numel() < y.numel() for x, y in zip(inputs, given.tensors, strict=True))
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), rehearsal(module, is_short):
             try:
                 yield
             finally:
@@ -71,13 +73,17 @@ def offline(
                         x.data.copy_(before)
 
     def run(inputs: Sequence[Any]) -> list[Any]:
-        with tracelessly():
+        with tracelessly(inputs):
             # Copies, since an output may be a buffer that is about to be put back.
             return [y.clone() for y in leaves(module(*(x.clone() for x in inputs)))]
 
     def in_float64(inputs: Sequence[Any], at_any_cost: bool) -> list[Any] | None:
-        with contextlib.suppress(Exception), tracelessly(), _Widening():  # user code may object
+        with (
+            contextlib.suppress(Exception),
+            tracelessly(inputs),
+            _Widening(),
+        ):  # user code may object
             return leaves(module(*(x.clone() for x in inputs)))
         return None
 
-    return Example.of(model, example, options.get("time_dim", -1)), run, in_float64
+    return given, run, in_float64
