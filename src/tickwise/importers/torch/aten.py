@@ -8,23 +8,25 @@ import numpy as np
 import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir.dtypes import MODEL_DTYPES
+from tickwise.ir.dtypes import BOOL, MODEL_DTYPES
 from tickwise.ops.array import Array, lift
-from tickwise.ops.composites.elementwise.complex import complex_port, is_complex, on_complex
-from tickwise.ops.composites.elementwise.pointwise import cast
+from tickwise.ops.composites.elementwise.complex import (
+    Complex,
+    complex_port,
+    converted,
+    is_complex,
+    on_complex,
+)
 from tickwise.ops.composites.sliding.windows import filled
-from tickwise.ops.table import ATEN
+from tickwise.ops.table import ATEN, SIGNATURES
 from tickwise.torch_private import schema
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in MODEL_DTYPES.items()}
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
-    **dict.fromkeys(["sort", "argsort", "kthvalue", "mode", "msort"], -1),
-    **dict.fromkeys(["median", "nanmedian", "quantile", "prod", "nansum", "nanmean"], None),
-    **dict.fromkeys(
-        ["var_mean", "std_mean", "aminmax", "count_nonzero", "unique", "_unique2"], None
-    ),
-    **dict.fromkeys(["trace", "dot"], None),
+    **dict.fromkeys(["argsort", "kthvalue", "mode", "msort"], -1),
+    **dict.fromkeys(["nanmedian", "quantile", "nansum", "nanmean", "trace", "dot"], None),
+    **dict.fromkeys(["aminmax", "count_nonzero", "unique", "_unique2"], None),
     **dict.fromkeys(["nonzero", "masked_select", "item", "_local_scalar_dense"], None),
 }
 _FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
@@ -39,7 +41,9 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 
 def op_name(target: Any) -> str:
-    """`aten.add.Tensor` gives `add`."""
+    """`aten.add.Tensor` gives `add`. Another library's `add` may mean anything, and says whose."""
+    if (found := schema(target)) is not None:
+        return str(found.name).removeprefix("aten::").removeprefix("tickwise::")
     return str(getattr(target, "__name__", target)).split(".")[0]
 
 
@@ -61,20 +65,30 @@ def call(target: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> A
     name = op_name(target)
     if (kind := fill_kind(name)) is not None and dtype is not None:
         value = arguments.get("fill_value", arguments.get("value", _FILLS[kind]))
-        if isinstance(value, int | float | np.ndarray):
+        if isinstance(value, int | float | np.ndarray) and not is_complex(value):
             shape = arguments["size"] if "size" in arguments else arguments["self"].shape
             return filled(shape, value, numpy_dtype(dtype.to_real()))
-    lowering = ATEN.get(target.__name__, ATEN.get(name))
-    if lowering is None:
+    if (entry := table_entry(target)) is None:
         raise missing(target, arguments)
-    first, *rest = arguments.values()
-    if is_complex([first, *rest]):
-        return on_complex(name, lowering, first, *rest)
-    if isinstance(first, np.ndarray):
-        first = lift(first)
-    if isinstance(first, Array) and arguments.get("dtype") is not None:
-        first = cast(first, numpy_dtype(arguments["dtype"].to_real()))
-    return lowering(first, *rest)
+    signature = SIGNATURES[entry]
+    first, *rest = signature.bind(target.__name__, arguments, defaults(target))
+    if signature.casts and arguments.get("dtype") is not None:
+        first = converted(first, numpy_dtype(arguments["dtype"].to_real()))
+    if not is_complex([first, *rest]):
+        return ATEN[entry](lift(first) if isinstance(first, np.ndarray) else first, *rest)
+    result = on_complex(name, ATEN[entry], first, *rest)
+    is_truth = dtype == torch.bool and isinstance(result, Complex)
+    return converted(result, BOOL) if is_truth else result
+
+
+def table_entry(target: Any) -> str | None:
+    name, overload = op_name(target), schema(target).overload_name or "default"
+    return next((entry for entry in (f"{name}.{overload}", name) if entry in ATEN), None)
+
+
+def defaults(target: Any) -> dict[str, Any]:
+    specs = schema(target).arguments
+    return {spec.name: spec.default_value for spec in specs if spec.has_default_value()}
 
 
 def is_random(target: Any) -> bool:
@@ -91,7 +105,13 @@ def missing(target: Any, arguments: Mapping[str, Any]) -> Refusal:
             return not_streamable(
                 "needs all of time at once", "apply it per frame, or to windows from `unfold`"
             )
-    similar = difflib.get_close_matches(name, {known.split(".")[0] for known in ATEN}, n=2)
+    known = {entry.split(".")[0] for entry in ATEN}
+    if name in known:
+        return unsupported(
+            f"uses `{target.__name__}`, a form of `{name}` that tickwise does not have",
+            "write this step another way",
+        )
+    similar = difflib.get_close_matches(name, known, n=2)
     hint = f" (similar: {', '.join(similar)})" if similar else ""
     return unsupported(
         f"uses `{name}`, which tickwise does not have",

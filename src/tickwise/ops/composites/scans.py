@@ -1,10 +1,11 @@
 """Recurrences along time or along a static axis: RNN, GRU, LSTM and running totals."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
+from tickwise.errors import NotStreamable, Refusal, not_streamable
 from tickwise.ir import INDEX, Tensor, constant
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, from_order, known_value, lift, wrap
@@ -69,6 +70,8 @@ def _initial_tensor(value: Array, x: Array, sizes: Sequence[int]) -> Tensor:
 
 def _running(x: Array, dim: int, start: np.ndarray, combine: Callable[..., Array]) -> Array:
     """A scan that treats every other axis as one."""
+    if not x.rank:
+        return x
     dtype, moved = x.dtype, x.move(dim, 0)
     if moved.time_axis:  # time joins the batch
         moved = moved.move(moved.time_axis, 1)
@@ -91,19 +94,24 @@ def _accumulate(x: Array, dim: int, start: int, combine: Callable[..., Array]) -
 
 def _extreme(x: Array, dim: int, start: float, combine: Callable[..., Array]) -> list[Array]:
     if x.dtype.kind != "f":
-        raise unsupported("takes a running extreme of integers", "convert them with `.float()`")
+        x, limits = p.cast(x, INDEX), np.iinfo(INDEX)
+        start = limits.min if start < 0 else limits.max
     return [_running(x, dim, np.array(start, x.dtype), combine)]
 
 
-aten("cumsum")(lambda x, dim, *_: _accumulate(x, dim, 0, p.add))
-aten("cumprod")(lambda x, dim, *_: _accumulate(x, dim, 1, p.mul))
-aten("logcumsumexp")(lambda x, dim: _running(x, dim, np.array(-np.inf), logaddexp))
-aten("cummax")(lambda x, dim: _extreme(x, dim, -np.inf, p.maximum))
-aten("cummin")(lambda x, dim: _extreme(x, dim, np.inf, p.minimum))
+aten("cumsum", takes="self dim", casts=True)(lambda x, dim: _accumulate(x, dim, 0, p.add))
+aten("cumprod", takes="self dim", casts=True)(lambda x, dim: _accumulate(x, dim, 1, p.mul))
+aten("logcumsumexp", takes="self dim")(
+    lambda x, dim: _running(x, dim, np.array(-np.inf), logaddexp)
+)
+aten("cummax", takes="self dim")(lambda x, dim: _extreme(x, dim, -np.inf, p.maximum))
+aten("cummin", takes="self dim")(lambda x, dim: _extreme(x, dim, np.inf, p.minimum))
 
 
-@aten("prod.dim_int")
-def prod(x: Array, dim: int, keep: bool, *_: object) -> Array:
+@aten("prod", takes="self dim? keepdim?", casts=True)
+def prod(x: Array, dim: int | None = None, keep: bool = False) -> Array:
+    if dim is None or not x.rank:
+        return prod(x.merge(0, -1), 0)
     x.static_size(dim, "multiplies")
     y = select(_accumulate(x, dim, 1, p.mul), dim, -1)
     return y.unsqueeze(dim) if keep else y
@@ -145,7 +153,10 @@ def _cell(
     return cells.get(kind, plain)
 
 
-@aten("recurrent")
+@aten(
+    "recurrent",
+    takes="kind x initial parameters has_biases layers dropout train bidirectional batch_first",
+)
 def recurrent(
     kind: str,
     x: Array,
@@ -192,6 +203,9 @@ def _layer_state(states: Array, index: int, x: Array) -> Operand:
     return p.cast(select(states, 0, index), x.dtype)
 
 
+_LAYERS = "self hx params has_biases num_layers dropout train bidirectional batch_first"
 for _kind in ("gru", "rnn_tanh", "rnn_relu"):
-    aten(f"{_kind}.input")(lambda x, h, *rest, kind=_kind: recurrent(kind, x, [h], *rest))
-aten("lstm.input")(lambda *arguments: recurrent("lstm", *arguments))
+    aten(f"{_kind}.input", takes=_LAYERS)(
+        lambda x, h, *rest, kind=_kind: recurrent(kind, x, [h], *rest)
+    )
+aten("lstm.input", takes=_LAYERS)(partial(recurrent, "lstm"))

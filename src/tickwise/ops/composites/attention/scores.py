@@ -27,7 +27,10 @@ _CHANGE_SCORES = ("tanh", "clamp", "relu", "sigmoid", "pad", "gather")  # a mask
 _HIGHEST_FILL, _HIGHEST_SCALED_FILL = -1000, -100
 
 
-@aten("scaled_dot_product_attention")
+@aten(
+    "scaled_dot_product_attention",
+    takes="query key value attn_mask dropout_p is_causal scale enable_gqa",
+)
 def attention(
     query: Operand,
     key: Operand,
@@ -131,7 +134,7 @@ class Scores:
         return dataclasses.replace(self, masks=(*self.masks, mask))
 
 
-@aten("matmul", "mm", "bmm")
+@aten("matmul", "mm", "bmm", takes="self other|mat2")
 def matmul(a: Any, b: Any) -> Array | Scores:
     b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
     if isinstance(a, Scores) and a.normalised and b_time == -2:
@@ -143,7 +146,9 @@ def matmul(a: Any, b: Any) -> Array | Scores:
     return linear.matmul(a, b)
 
 
-aten("einsum")(lambda equation, operands, path: linear.einsum(equation, operands, path, matmul))
+aten("einsum", takes="equation tensors path")(
+    lambda equation, operands, path: linear.einsum(equation, operands, path, matmul)
+)
 
 
 def _number(value: Any) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import Refusal, unsupported
-from tickwise.ir import Size
+from tickwise.ir import BOOL, Size
 from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import power
@@ -56,7 +56,15 @@ def as_complex(value: Any) -> Complex:
     return value if isinstance(value, Complex) else _joined(*_parts(value))
 
 
-@aten("complex")
+def converted(value: Any, dtype: np.dtype[Any]) -> Array | Complex:
+    """Each part in this dtype. A complex number is true if either part is."""
+    if not is_complex(value):
+        return p.cast(value, dtype)
+    z = as_complex(value).map(lambda part: p.cast(part, dtype))
+    return p.logical_or(z.real, z.imag) if dtype == BOOL else z
+
+
+@aten("complex", takes="real imag")
 def _joined(real: Operand | None, imag: Operand | None) -> Complex:
     """Both parts in one shape and dtype."""
     given = [lift(part) for part in (real, imag) if part is not None]
@@ -91,14 +99,26 @@ def product(a: Any, b: Any, times: Callable[..., Any] = p.mul) -> Complex:
     )
 
 
-def _add(a: Any, b: Any, alpha: complex = 1) -> Complex:
-    b = b if alpha == 1 else product(b, alpha)
-    return _joined(*map(_sum, _parts(a), _parts(b)))
+def _both_parts(value: Any) -> list[Any]:
+    """With zeros spelled out: they decide the sign of a zero result, and so of an angle of pi."""
+    return [0.0 if part is None else part for part in _parts(value)]
+
+
+def _multiply(a: Any, b: Any) -> Complex:
+    (a_real, a_imag), (b_real, b_imag) = _both_parts(a), _both_parts(b)
+    return _joined(
+        p.sub(p.mul(a_real, b_real), p.mul(a_imag, b_imag)),
+        p.add(p.mul(a_real, b_imag), p.mul(a_imag, b_real)),
+    )
+
+
+def _add(a: Any, b: Any, alpha: complex = 1, combine: Callable[..., Array] = p.add) -> Complex:
+    b = b if alpha == 1 else _multiply(b, alpha)
+    return _joined(*map(combine, _both_parts(a), _both_parts(b)))
 
 
 def _subtract(a: Any, b: Any, alpha: complex = 1) -> Complex:
-    b = b if alpha == 1 else product(b, alpha)
-    return _joined(*map(_difference, _parts(a), _parts(b)))
+    return _add(a, b, alpha, p.sub)
 
 
 def _scaled_down(z: Complex) -> tuple[Complex, Array]:
@@ -119,7 +139,7 @@ def _magnitude(z: Complex) -> Array:
     return p.mul(p.sqrt(_squared_length(unit)), factor)
 
 
-def _divide(a: Any, b: Any, *_: Any) -> Complex:
+def _divide(a: Any, b: Any, rounding_mode: None = None) -> Complex:
     if not is_complex(b):
         return product(a, b, p.div)
     if isinstance(b, complex):
@@ -138,7 +158,7 @@ def _angle(z: Any) -> Array:
     return p.atan2(z.imag, z.real) if isinstance(z, Complex) else p.atan2(0.0, z + 0.0)
 
 
-@aten("polar")
+@aten("polar", takes="abs angle")
 def _polar(magnitude: Operand, angle: Operand) -> Complex:
     return _joined(p.mul(magnitude, p.cos(angle)), p.mul(magnitude, p.sin(angle)))
 
@@ -188,7 +208,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": _subtract,
     "rsub": lambda a, b, alpha: _subtract(b, a, alpha),
-    "mul": product,
+    "mul": _multiply,
     "div": _divide,
     "reciprocal": lambda z: _divide(1.0, z),
     "square": lambda z: product(z, z),

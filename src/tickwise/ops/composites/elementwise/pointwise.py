@@ -1,5 +1,6 @@
 """The pointwise primitives on arrays, which broadcast and promote as in PyTorch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from tickwise.ops.builder import weight
 from tickwise.ops.primitives.base import PRIMITIVES
 from tickwise.ops.primitives.pointwise import Cast, Pointwise, RoundToHalf, Where
 from tickwise.ops.table import ONNX, aten
+
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")  # C takes an integer through a double for these
 
 
 def _apply(op: Pointwise, arrays: list[Array], dtype: np.dtype[Any]) -> Array:
@@ -32,16 +35,28 @@ def cast(x: Operand, dtype: np.dtype[Any]) -> Array:
     return Array(primitives.framewise(Cast(), [x.tensor], x.tensor.frame, dtype), x.axes)
 
 
+def promoted(*operands: Operand) -> list[Array]:
+    """In their common dtype, so that no step of a formula computes in a narrower one."""
+    dtype = common_dtype(operands)
+    return [cast(x, dtype) for x in operands]
+
+
+def as_float(x: Array) -> Array:
+    return x if x.dtype.kind in "fc" else cast(x, FLOAT)
+
+
 def round_to_half(x: Array) -> Array:
     return Array(primitives.framewise(RoundToHalf(), [x.tensor], x.tensor.frame, FLOAT), x.axes)
 
 
 def _on_arrays(op: Pointwise) -> Callable[..., Array]:
-    @aten(*op.aten)
+    @aten(*op.aten, takes="self other?")
     def apply(*operands: Operand) -> Array:
         dtype = BOOL if op.takes == "bools" else common_dtype(operands)
         if op.takes == "floats" and dtype.kind not in "fc":
             dtype = FLOAT
+        if op.name in _ROUNDINGS and dtype.kind != "f":
+            return lift(operands[0])
         return _apply(op, [cast(x, dtype) for x in operands], op.result or dtype)
 
     if op.onnx:
@@ -70,18 +85,31 @@ floor, ceil, trunc, round_even = _named("floor ceil trunc round")
 floor_divide, remainder, fmod = _named("floor_divide remainder fmod")
 
 
-@aten("add")
+def scaled(x: Array, factor: float) -> Array:
+    """In the dtype of `x`, as ATen applies an `alpha`."""
+    return x if factor == 1 else mul(x, cast(factor, x.dtype))
+
+
+def divided(x: Array, count: float) -> Array:
+    """By multiplying only where that is exact: `41 * (1 / 41)` is not 1 in float32."""
+    if abs(math.frexp(count)[0]) == 0.5:
+        return x if count == 1 else mul(x, 1 / count)
+    return _divide(x, count)
+
+
+@aten("add", takes="self other alpha")
 def add(a: Operand, b: Operand, alpha: float = 1) -> Array:
-    b = b if alpha == 1 else mul(b, alpha)
-    return logical_or(a, b) if common_dtype([a, b]) == BOOL else _plus(a, b)
+    a, b = promoted(a, b)
+    return (logical_or if a.dtype == BOOL else _plus)(a, scaled(b, alpha))
 
 
-@aten("sub", "subtract")
+@aten("sub", "subtract", takes="self other alpha")
 def sub(a: Operand, b: Operand, alpha: float = 1) -> Array:
-    return _minus(a, b if alpha == 1 else mul(b, alpha))
+    a, b = promoted(a, b)
+    return _minus(a, scaled(b, alpha))
 
 
-@aten("div", "divide")
+@aten("div", "divide", takes="self other rounding_mode?")
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
     if rounding_mode is None:
         return _divide(a, b)
@@ -91,7 +119,7 @@ def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Array:
     return trunc(_divide(a, b)) if is_float else floor_divide(sub(a, fmod(a, b)), b)
 
 
-@aten("where")
+@aten("where", takes="condition self? other?")
 def where(condition: Operand, a: Operand | None = None, b: Operand | None = None) -> Array:
     if a is None or b is None:
         raise unsupported("has a shape that depends on the data", "use `where(mask, a, b)`")

@@ -23,8 +23,7 @@ def positions(frames: Length) -> Array:
     return Array(primitives.position(frames), ((0,),))
 
 
-@aten("arange.start_step")
-def arange(start: Any, end: Size, step: Any, *_: Any) -> Array:
+def arange(start: Any, end: Size, step: Any) -> Array:
     if not all(isinstance(n, Length) or n == int(n) for n in (start, step)):
         raise unsupported("counts in fractions", "count in integers, then scale")
     start, step = (n if isinstance(n, Length) else int(n) for n in (start, step))
@@ -35,8 +34,10 @@ def arange(start: Any, end: Size, step: Any, *_: Any) -> Array:
     return counted if start == 0 else counted + start
 
 
-aten("arange.default")(lambda end, *_: arange(0, end, 1))
-aten("arange.start")(lambda start, end, *_: arange(start, end, 1))
+# The importer casts each result to the dtype that it had offline.
+aten("arange", takes="start? end step?", ignores="dtype")(
+    lambda start, end, step=1: arange(start or 0, end, step)
+)
 
 
 def _note_range(index: Tensor, valid: range) -> None:
@@ -79,30 +80,34 @@ def take(x: Array, axis: int, index: Array, from_end: bool = False) -> Array:
     return wrap(tensor, axes)
 
 
-@aten("embedding")
-def embedding(table: Operand, index: Operand, *_: Any) -> Array:
+@aten("embedding", takes="weight indices", ignores="padding_idx scale_grad_by_freq sparse")
+def embedding(table: Operand, index: Operand) -> Array:
     return take(lift(table), 0, lift(index))
 
 
-@aten("index_select")
+@aten("index_select", takes="self dim index")
 def index_select(x: Operand, dim: int, index: Operand) -> Array:
-    return take(lift(x), lift(x).axis(dim), lift(index).with_rank(1))
+    x = lift(x)
+    y = take(x.with_rank(1), x.axis(dim), lift(index).with_rank(1))
+    return y if x.rank else y.squeeze(0)
 
 
-@aten("index")
+@aten("index", takes="self indices")
 def index(x: Operand, indices: Sequence[Operand | None]) -> Array:
     given = [(axis, lift(item)) for axis, item in enumerate(indices) if item is not None]
-    if len(given) != 1 or given[0][1].dtype.kind not in "iu":
+    if len(given) != 1 or given[0][1].dtype.kind != "i":  # uint8 is a mask too
         raise unsupported(
             "indexes with a mask or with several tensors", "use `where`, or one index at a time"
         )
     return take(lift(x), *given[0], from_end=True)
 
 
-@aten("gather")
-def gather(source: Operand, dim: int, picks: Operand, *_: Any) -> Array:
+@aten("gather", takes="self dim index", ignores="sparse_grad")
+def gather(source: Operand, dim: int, picks: Operand) -> Array:
     """Entry by entry, from each frame as one flat table."""
     x, index = lift(source), cast(picks, INDEX)
+    if not x.rank or not index.rank:
+        return gather(x.with_rank(1), 0, index.with_rank(1)).reshape(index.shape)
     entries, time_axis = x.static_size(dim, "picks frames from"), x.time_axis
     if time_axis is not None and index.time_axis != time_axis:
         raise not_streamable("picks from a part of the sequence", "give the index every frame")
@@ -125,28 +130,30 @@ def _triangle(x: Array, diagonal: int, keeps: Callable[..., np.ndarray]) -> Arra
     return where(keeps(columns - rows, diagonal), x, np.zeros((), x.dtype))
 
 
-aten("tril")(lambda x, diagonal: _triangle(x, diagonal, np.less_equal))
-aten("triu")(lambda x, diagonal: _triangle(x, diagonal, np.greater_equal))
+aten("tril", takes="self diagonal")(lambda x, diagonal: _triangle(x, diagonal, np.less_equal))
+aten("triu", takes="self diagonal")(lambda x, diagonal: _triangle(x, diagonal, np.greater_equal))
 
 
-@aten("one_hot")
+@aten("one_hot", takes="self num_classes")
 def one_hot(x: Array, classes: int) -> Array:
     if classes < 0:
         raise not_streamable("counts its classes over all time", "pass `num_classes`")
     return take(lift(np.eye(classes, dtype=INDEX)), 0, x)
 
 
-@aten("flip")
+@aten("flip", takes="self dims")
 def flip(x: Array, dims: Sequence[int]) -> Array:
-    for dim in dims:
+    for dim in dims if x.rank else ():
         if x.axis(dim) == x.time_axis:
             raise not_streamable("reverses time", "remove the backward pass over time")
         x = take(x, x.axis(dim), lift(np.arange(static([x.shape[dim]])[0])[::-1]))
     return x
 
 
-@aten("roll")
+@aten("roll", takes="self shifts dims")
 def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
+    if not dims and x.time_axis is None:
+        return roll(x.merge(0, -1), shifts, [0]).reshape(x.shape)
     if not dims or x.time_axis in [x.axis(dim) for dim in dims]:
         raise not_streamable("rolls the end of time to the start", "pad and crop instead")
     for shift, dim in zip(shifts, dims, strict=True):

@@ -14,7 +14,7 @@ _MOST_ENTRIES = 1024
 
 
 def _entries(x: Array, dim: int) -> int:
-    count = x.shape[dim]
+    count = x.with_rank(1).shape[dim]
     if not isinstance(count, int):
         raise not_streamable(
             "needs all of time at once", "apply it per frame, or to windows from `unfold`"
@@ -26,6 +26,8 @@ def _entries(x: Array, dim: int) -> int:
 
 def _ranked(x: Array, dim: int, ranks: np.ndarray, descending: bool = False) -> Array:
     """The values at these places of the sorted axis, where NaN is the largest."""
+    if not x.rank:
+        return x
     at, x = np.arange(_entries(x, dim)), x.move(dim, -1)
     own, other = x.unsqueeze(-1), x.unsqueeze(-2)
     low, high = (own, other) if descending else (other, own)
@@ -38,21 +40,24 @@ def _ranked(x: Array, dim: int, ranks: np.ndarray, descending: bool = False) -> 
 
 
 # Values only: which of two equal entries PyTorch points at is not defined.
-@aten("sort.default")
+@aten("sort", takes="self dim descending", ignores="stable")
 def sort(x: Array, dim: int, descending: bool) -> list[Array]:
     return [_ranked(x, dim, np.arange(_entries(x, dim)), descending)]
 
 
-@aten("topk")
+@aten("topk", takes="self k dim largest sorted")
 def topk(x: Array, count: int, dim: int, largest: bool, in_order: bool) -> list[Array]:
     if not in_order:
         raise unsupported("leaves the order open", "pass `sorted=True`")
     return [_ranked(x, dim, np.arange(count), largest)]
 
 
-@aten("median.dim")
+@aten("median.dim", takes="self dim keepdim")
 def median(x: Array, dim: int, keep: bool) -> list[Array]:
     y = _ranked(x, dim, np.array([(_entries(x, dim) - 1) // 2]))
     if x.dtype.kind == "f":
         y = p.where(amax(p.ne(x, x), [dim], True), np.nan, y)
     return [y if keep else y.squeeze(dim)]
+
+
+aten("median.default")(lambda x: median(x.merge(0, -1), 0, False)[0])

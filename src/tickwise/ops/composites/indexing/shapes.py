@@ -17,7 +17,9 @@ from tickwise.ops.composites.elementwise.pointwise import (
     cast,
     eq,
     logical_and,
+    logical_xor,
     remainder,
+    sub,
     where,
 )
 from tickwise.ops.composites.indexing.gather import arange, positions, take
@@ -26,10 +28,11 @@ from tickwise.ops.composites.sliding.windows import (
     filled,
     fixed_offset,
     pad_axis,
+    pad_with,
     repeated_value,
     shifted,
 )
-from tickwise.ops.table import aten
+from tickwise.ops.table import aten, aten_table
 
 _NO_END = 2**62  # `x[a:]` is exported with the largest int64 as its end
 
@@ -131,7 +134,7 @@ def _after_first_frames(head: FirstFrames, x: Array) -> Array:
     return where(along(positions(x.frames) < count, axis, x.rank), start, x)
 
 
-@aten("transpose", "swapaxes", "swapdims")
+@aten("transpose", "swapaxes", "swapdims", takes="self dim0|axis0 dim1|axis1")
 def transpose(x: Array, a: int, b: int) -> Array:
     order = list(range(x.rank))
     if order:
@@ -139,22 +142,24 @@ def transpose(x: Array, a: int, b: int) -> Array:
     return x.permute(order)
 
 
-@aten("movedim", "moveaxis")
+@aten("movedim", "moveaxis", takes="self source destination")
 def movedim(x: Array, source: Any, destination: Any) -> Array:
     sources, destinations = ([x.axis(d) for d in np.atleast_1d(s)] for s in (source, destination))
+    if not x.rank:
+        return x
     order = [axis for axis in range(x.rank) if axis not in sources]
     for to, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(to, axis)
     return x.permute(order)
 
 
-@aten("squeeze")
+@aten("squeeze", takes="self dim?")
 def squeeze(x: Array, dims: int | Sequence[int] | None = None) -> Array:
     return x.squeeze(*(range(x.rank) if dims is None else np.atleast_1d(dims).tolist()))
 
 
-@aten("expand", "broadcast_to")
-def expand(x: Operand, shape: Sequence[Size], *_: Any) -> Array:
+@aten("expand", "broadcast_to", takes="self size", ignores="implicit")
+def expand(x: Operand, shape: Sequence[Size]) -> Array:
     x = lift(x).with_rank(len(shape))
     for axis, size in enumerate(shape):
         if x.axes[axis] or size in (1, -1):
@@ -182,7 +187,7 @@ def _stretch(x: Array, axis: int, times: Size, inner: bool) -> Array:
     return expand(x.unsqueeze(new), shape).merge(axis, axis + 1)
 
 
-@aten("repeat", "tile")
+@aten("repeat", "tile", takes="self repeats|dims")
 def repeat(x: Operand, times: Sequence[Size]) -> Array:
     x = lift(x).with_rank(len(times))
     for axis, count in enumerate(times, x.rank - len(times)):
@@ -192,8 +197,8 @@ def repeat(x: Operand, times: Sequence[Size]) -> Array:
     return x
 
 
-@aten("repeat_interleave")
-def repeat_interleave(x: Array, times: Any = None, dim: int | None = None, *_: Any) -> Array:
+@aten("repeat_interleave", takes="self repeats dim", ignores="output_size")
+def repeat_interleave(x: Array, times: Any = None, dim: int | None = None) -> Array:
     if not isinstance(times, int):
         raise unsupported("repeats each entry a different number of times", "pass one int")
     if dim is None:
@@ -221,7 +226,7 @@ def _static_range(size: int, start: Size | None, end: Size | None, step: int) ->
     return range(size)[first:stop:step]
 
 
-@aten("slice")
+@aten("slice", takes="self dim start end step")
 def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step: int = 1) -> Array:
     x = lift(x)
     axis, size = x.axis(dim), x.shape[dim]
@@ -247,13 +252,13 @@ def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step:
     return shifted(x, axis, first, count, step=step)
 
 
-@aten("narrow")
+@aten("narrow.default", takes="self dim start length")
 def narrow(x: Operand, dim: int, start: Size, count: Size) -> Array:
     first = _clamped(start, lift(x).shape[dim], 0)
     return slice_axis(x, dim, first, first + count)
 
 
-@aten("select")
+@aten("select", takes="self dim index")
 def select(x: Array, dim: int, index: Size) -> Array:
     if x.axis(dim) == x.time_axis:
         if index == 0:
@@ -265,7 +270,7 @@ def select(x: Array, dim: int, index: Size) -> Array:
     return narrow(x, dim, index, 1).squeeze(dim)
 
 
-@aten("split_with_sizes", "unsafe_split_with_sizes")
+@aten("split_with_sizes", "unsafe_split_with_sizes", takes="self split_sizes dim")
 def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Any]:
     """A part that cannot stream is its refusal, which matters only if it is used."""
     parts: list[Any] = []
@@ -277,7 +282,7 @@ def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Any]:
     return parts
 
 
-@aten("split", "unsafe_split")
+@aten("split", "unsafe_split", takes="self split_size dim")
 def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
     if not isinstance(size, Sequence):
         whole, rest = divmod(x.static_size(dim, "splits"), size)
@@ -285,17 +290,17 @@ def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
     return split_with_sizes(x, size, dim)
 
 
-@aten("chunk", "unsafe_chunk")
+@aten("chunk", "unsafe_chunk", takes="self chunks dim")
 def chunk(x: Array, chunks: int, dim: int) -> list[Array]:
     return split(x, -(-x.static_size(dim, "splits") // chunks), dim)
 
 
-@aten("unbind")
+@aten("unbind", takes="self dim")
 def unbind(x: Array, dim: int) -> list[Array]:
     return [select(x, dim, index) for index in range(x.static_size(dim, "loops"))]
 
 
-@aten("cat", "concat", "concatenate")
+@aten("cat", "concat", "concatenate", takes="tensors dim")
 def cat(operands: Sequence[Operand], dim: int) -> Array:
     dtype = common_dtype(operands)
     parts = [cast(x, dtype) for x in operands if not isinstance(x, np.ndarray) or x.size]
@@ -311,10 +316,10 @@ def cat(operands: Sequence[Operand], dim: int) -> Array:
     for part in parts[growing[0] + 1 :]:
         if (value := repeated_value(part)) is None:
             raise unsupported("appends frames that differ from each other", "pad with one value")
-        x = pad_axis(x, axis, 0, part.shape[axis], float(value))
+        x = pad_with(x, axis, 0, part.shape[axis], value)
     for part in reversed(parts[: growing[0]]):
         value = repeated_value(part)
-        x = pad_axis(x, axis, part.shape[axis], 0, float(value or 0))
+        x = pad_with(x, axis, part.shape[axis], 0, value or 0)
         if value is None:
             x = _overwrite_start(x.isolated(axis), axis, part)
     return x
@@ -325,7 +330,7 @@ def _overwrite_start(x: Array, axis: int, prefix: Array) -> Array:
     return where(along(at < count, axis, x.rank), take(prefix, axis, at_most(at, count - 1)), x)
 
 
-@aten("stack")
+@aten("stack", takes="tensors dim")
 def stack(operands: Sequence[Operand], dim: int) -> Array:
     return cat([lift(x).unsqueeze(dim) for x in operands], dim)
 
@@ -348,7 +353,7 @@ def _assign_frames(x: Array, new: Array, axis: int, first: int, step: int) -> Ar
     return where(along(inside, axis, x.rank), new, x)
 
 
-@aten("slice_scatter")
+@aten("slice_scatter", takes="self src dim start end step")
 def slice_scatter(
     x: Operand, new: Operand, dim: int, start: Size | None, end: Size | None, step: int
 ) -> Array:
@@ -364,50 +369,52 @@ def slice_scatter(
     return take(cat([x, new], axis), axis, lift(order))
 
 
-@aten("select_scatter")
+@aten("select_scatter", takes="self src dim index")
 def select_scatter(x: Operand, new: Operand, dim: int, index: int) -> Array:
     lift(x).static_size(dim, "assigns to one frame")
     return slice_scatter(x, lift(new).unsqueeze(dim), dim, index, index + 1 or None, 1)
 
 
-@aten("diff")
+@aten("diff", takes="self n dim prepend append")
 def diff(x: Array, order: int, dim: int, before: Operand | None, after: Operand | None) -> Array:
-    x = cat([part for part in (before, x, after) if part is not None], dim)
+    if order:
+        x = cat([part for part in (before, x, after) if part is not None], dim)
+    minus = logical_xor if x.dtype == BOOL else sub
     for _ in range(order):
-        x = slice_axis(x, dim, 1, None) - slice_axis(x, dim, None, -1)
+        x = minus(slice_axis(x, dim, 1, None), slice_axis(x, dim, None, -1))
     return x
 
 
-@aten("pixel_shuffle")
+@aten("pixel_shuffle", takes="self upscale_factor")
 def pixel_shuffle(x: Array, factor: int) -> Array:
     x = x.split(-3, -1, factor, factor)
     return x.move(-3, -1).move(-4, -3).merge(-4, -3).merge(-2, -1)
 
 
-@aten("pixel_unshuffle")
+@aten("pixel_unshuffle", takes="self downscale_factor")
 def pixel_unshuffle(x: Array, factor: int) -> Array:
     x = x.split(-1, -1, factor).split(-3, -1, factor)
     return x.move(-3, -4).move(-1, -3).merge(-5, -3)
 
 
-@aten("channel_shuffle")
+@aten("channel_shuffle", takes="self groups")
 def channel_shuffle(x: Array, groups: int) -> Array:
     return x.split(1, groups, -1).move(1, 2).merge(1, 2)
 
 
+# The importer casts each result to the dtype that it had offline.
+aten("to", "_to_copy", "type_as", ignores="dtype other copy")(lift)
 _ONE_LINERS: dict[str, Any] = {
-    # The importer casts each result to the dtype that it had offline.
-    "alias clone contiguous detach lift_fresh_copy to _to_copy type_as": lambda x, *_: lift(x),
-    "view.default reshape _unsafe_view": lambda x, shape: x.reshape(shape),
-    "view_as reshape_as": lambda x, other: lift(x).reshape(other.shape),
-    "expand_as": lambda x, other: expand(x, other.shape),
-    "copy": lambda x, new, *_: expand(new, x.shape),
-    "flatten": lambda x, first, last: x.merge(first, last),
-    "unflatten": lambda x, dim, sizes: x.split(dim, *sizes),
-    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
-    "permute": lambda x, order: x.permute(order),
+    "alias clone contiguous detach lift_fresh_copy": lift,
+    "view.default reshape _unsafe_view: self size|shape": lambda x, shape: x.reshape(shape),
+    "view_as reshape_as: self other": lambda x, other: lift(x).reshape(other.shape),
+    "expand_as: self other": lambda x, other: expand(x, other.shape),
+    "copy: self src": lambda x, new: expand(new, x.shape),
+    "flatten: self start_dim end_dim": lambda x, first, last: x.merge(first, last),
+    "unflatten: self dim sizes": lambda x, dim, sizes: x.split(dim, *sizes),
+    "unsqueeze: self dim": lambda x, dim: x.unsqueeze(dim),
+    "permute: self dims": lambda x, order: x.permute(order),
     "t numpy_T": lambda x: x.permute(range(x.rank)[::-1]),
     "mT": lambda x: transpose(x, -1, -2),
 }
-for _names, _respelling in _ONE_LINERS.items():
-    aten(*_names.split())(_respelling)
+aten_table(_ONE_LINERS)

@@ -9,11 +9,12 @@ from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import FLOAT
 from tickwise.ops import builder, primitives
 from tickwise.ops.array import Array, Operand, known_value, lift, wrap
-from tickwise.ops.composites.elementwise.pointwise import add, at_least, mul, sqrt
+from tickwise.ops.composites.elementwise.pointwise import add, at_least, mul, scaled, sqrt
 from tickwise.ops.composites.products.reductions import norm, reduce
 from tickwise.ops.table import aten
 
 _FEW_POINTS = 25  # beyond these, PyTorch too takes distances by a product, which rounds more
+_NEVER_BY_PRODUCT = 2  # ATen's number for compute_mode="donot_use_mm_for_euclid_dist"
 
 
 def contract(
@@ -68,7 +69,7 @@ def _times_matrix(x: Array, axis: int, matrix: np.ndarray, bias: np.ndarray | No
     return contract(x, [x.axis(axis)], matrix, bias)
 
 
-@aten("matmul", "mm", "bmm", "mv")
+@aten("matmul", "mm", "bmm", "mv", takes="self other|mat2|vec")
 def matmul(left: Operand, right: Operand) -> Array:
     a, b = lift(left), lift(right)
     if b.rank == 1:
@@ -85,7 +86,7 @@ def matmul(left: Operand, right: Operand) -> Array:
     return reduce("sum", [a.unsqueeze(-1), b.unsqueeze(-3)], [rank - 1]).squeeze(-2)
 
 
-@aten("linear")
+@aten("linear", takes="self weight bias")
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Array:
     if _is_constant(weight) and _is_constant(bias) and lift(weight).rank == 2:
         matrix = known_value(weight, "a weight")
@@ -96,11 +97,11 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Array:
     return y if bias is None else add(y, bias)
 
 
-@aten("addmm", "baddbmm")
+@aten("addmm", "baddbmm", takes="self mat1|batch1 mat2|batch2 beta alpha")
 def addmm(bias: Operand, a: Operand, b: Operand, beta: float, alpha: float) -> Array:
     if alpha == beta == 1 and lift(b).rank == 2:
         return linear(a, lift(b).move(0, 1), bias)
-    product = mul(matmul(a, b), alpha)
+    product = scaled(matmul(a, b), alpha)
     return product if beta == 0 else add(product, bias, beta)
 
 
@@ -142,7 +143,7 @@ def einsum_as_matmul(
     return y, "".join(batch + rows + columns)
 
 
-@aten("einsum")
+@aten("einsum", takes="equation tensors path")
 def einsum(
     equation: str, operands: Sequence[Any], _path: Any = None, multiply: Any = matmul
 ) -> Any:
@@ -163,15 +164,16 @@ def einsum(
     return y if order == sorted(order) else y.permute(order)
 
 
-@aten("outer")
+@aten("outer", takes="self vec2")
 def outer(a: Operand, b: Operand) -> Array:
     return mul(lift(a).unsqueeze(1), b)
 
 
-@aten("cdist")
-def cdist(left: Operand, right: Operand, order: float, *_: Any) -> Array:
+@aten("cdist", takes="x1 x2 p compute_mode")
+def cdist(left: Operand, right: Operand, order: float, mode: int | None) -> Array:
     a, b = lift(left), lift(right)
-    if order != 2 or not _is_constant(b) or b.static_size(-2, "compares") <= _FEW_POINTS:
+    may_multiply = order == 2 and mode != _NEVER_BY_PRODUCT and _is_constant(b)
+    if not may_multiply or b.static_size(-2, "compares") <= _FEW_POINTS:
         return norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
     points = known_value(b, "a codebook")
     squares = reduce("sum", [a, a], [a.rank - 1]) + (points * points).sum(-1)[..., None, :]

@@ -1,7 +1,8 @@
 """Sums, extremes and the normalisations made of them. All work within one frame."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,27 +16,33 @@ from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import clamp, in_train_mode, power
 from tickwise.ops.composites.indexing.shapes import expand
 from tickwise.ops.primitives import Reduction
-from tickwise.ops.table import ATEN, aten
+from tickwise.ops.table import aten, aten_table
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 _RUNNING = "use a cumulative version (cumsum), a sliding window (pooling), or a per-frame one"
 
 
-def _axes(x: Array, dims: Any, doing: str) -> list[int]:
-    if not isinstance(dims, int | Sequence) or dims in ([], ()):
-        dims = range(x.rank)
-    axes = [x.axis(dim) for dim in ([dims] if isinstance(dims, int) else dims)]
+def _axes(x: Array, dims: Dims, doing: str) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    axes = [x.axis(dim) for dim in dims if x.rank]  # a scalar's axis 0 is none
     if x.time_axis in axes:
         raise not_streamable(f"{doing} over all time", _RUNNING)
     return axes
 
 
+def _counter(most: int) -> np.dtype[Any]:
+    """The fastest dtype that counts this far exactly."""
+    return FLOAT if most <= 2**24 else INDEX
+
+
 def reduce(how: Reduction, factors: Sequence[Operand], axes: Sequence[int]) -> Array:
     """Reduce one operand, or the product of two; the reduced axes stay, with size 1."""
     dtype = common_dtype(factors)
-    if dtype.kind not in "fc" and dtype != np.uint64:
-        dtype = FLOAT if dtype == BOOL else INDEX
+    if dtype == BOOL:
+        dtype = _counter(math.prod(lift(x).tensor.frame_size for x in factors))
+    elif dtype.kind not in "fc" and dtype != np.uint64:
+        dtype = INDEX
     tensors, groups = align([p.cast(x, dtype) for x in factors])
     reduced = [physical for axis in axes for physical in groups[axis]]
     if 0 in reduced:
@@ -57,73 +64,98 @@ def _count(x: Array, axes: Sequence[int]) -> int:
     return math.prod(static([x.shape[axis] for axis in axes]))
 
 
-@aten("sum")
-def total(x: Array, dims: Dims = None, keep: bool = False, *_: Any) -> Array:
+@aten("sum", takes="self dim? keepdim?", casts=True)
+def total(x: Array, dims: Dims = None, keep: bool = False) -> Array:
     return _reduced("sum", x, dims, keep, "sums")
 
 
-@aten("mean")
-def mean(x: Array, dims: Dims = None, keep: bool = False, *_: Any) -> Array:
-    return p.mul(1 / _count(x, _axes(x, dims, "averages")), total(x, dims, keep))
+@aten("mean", takes="self dim? keepdim?", casts=True)
+def mean(x: Array, dims: Dims = None, keep: bool = False) -> Array:
+    """That of integers is rounded towards zero."""
+    count, y = _count(x, _axes(x, dims, "averages")), total(x, dims, keep)
+    return p.div(y, count, "trunc") if y.dtype.kind in "iu" else p.divided(y, count)
 
 
-@aten("amax", "max.default")
+@aten("amax", "max.default", takes="self dim? keepdim?")
 def amax(x: Array, dims: Dims = None, keep: bool = False) -> Array:
     return _reduced("max", x, dims, keep, "takes the maximum")
 
 
-@aten("amin", "min.default")
+@aten("amin", "min.default", takes="self dim? keepdim?")
 def amin(x: Array, dims: Dims = None, keep: bool = False) -> Array:
     return _reduced("min", x, dims, keep, "takes the minimum")
 
 
-def _with_index(best: Array, x: Array, dim: int | None, keep: bool) -> list[Array]:
-    if dim is None:
-        raise not_streamable("searches all time", "pass `dim`")
-    count = _count(x, [dim])
-    order = along(np.arange(count, dtype=FLOAT), dim, x.rank)
+def _with_index(
+    extreme: Callable[..., Array], x: Array, dim: int | None, keep: bool
+) -> list[Array]:
+    if dim is None or not x.rank:
+        found = _with_index(extreme, x.merge(0, -1), 0, False)
+        return [y.with_rank(x.rank * keep) for y in found]
+    best, count = extreme(x, dim, True), _count(x, [dim])
+    order = along(np.arange(count, dtype=_counter(count)), dim, x.rank)
     first = amin(p.where(p.logical_or(p.eq(x, best), p.ne(x, x)), order, count), dim, True)
     return [y if keep else y.squeeze(dim) for y in (best, first)]
 
 
-aten("max.dim")(lambda x, dim, keep: _with_index(amax(x, dim, True), x, dim, keep))
-aten("min.dim")(lambda x, dim, keep: _with_index(amin(x, dim, True), x, dim, keep))
-aten("argmax")(lambda x, dim, keep: _with_index(amax(x, dim, True), x, dim, keep)[1])
-aten("argmin")(lambda x, dim, keep: _with_index(amin(x, dim, True), x, dim, keep)[1])
-aten("any")(lambda x, *where: amax(p.cast(x, BOOL), *where))
-aten("all")(lambda x, *where: amin(p.cast(x, BOOL), *where))
+def _truth(extreme: Callable[..., Array], x: Array, dims: Dims = None, keep: bool = False) -> Array:
+    """Unlike the other reductions, these take an empty list to mean no axis."""
+    x = p.cast(x, BOOL)
+    return x if dims in ([], ()) else extreme(x, dims, keep)
+
+
+aten_table(
+    {
+        "max.dim: self dim keepdim": partial(_with_index, amax),
+        "min.dim: self dim keepdim": partial(_with_index, amin),
+        "argmax: self dim keepdim": lambda x, dim, keep: _with_index(amax, x, dim, keep)[1],
+        "argmin: self dim keepdim": lambda x, dim, keep: _with_index(amin, x, dim, keep)[1],
+        "any: self dim? keepdim?": partial(_truth, amax),
+        "all: self dim? keepdim?": partial(_truth, amin),
+    }
+)
 
 
 def _centred(x: Array, axes: Sequence[int], correction: float = 0) -> tuple[Array, Array]:
     """`x` less its mean, and its variance."""
-    centred = x - mean(x, axes, True)
-    freedom = _count(x, axes) - correction
-    return centred, reduce("sum", [centred, centred], axes) * (1 / freedom if freedom else math.nan)
+    centred, freedom = x - mean(x, axes, True), max(0, _count(x, axes) - correction)
+    return centred, p.divided(reduce("sum", [centred, centred], axes), freedom)
 
 
-@aten("var")
-def var(x: Array, dims: Any = None, correction: float | None = None, keep: bool = False) -> Array:
-    axes = _axes(x, None if isinstance(dims, bool) else dims, "takes the variance")
+_SPREAD = "self dim? correction|unbiased keepdim?"  # `unbiased` is a correction of 1 or 0
+
+
+@aten("var", takes=_SPREAD)
+def var(x: Array, dims: Dims = None, correction: float | None = None, keep: bool = False) -> Array:
+    axes = _axes(x, dims, "takes the variance")
     y = _centred(x, axes, 1 if correction is None else correction)[1]
     return y if keep else y.squeeze(*axes)
 
 
-aten("var_mean.correction")(lambda x, dims, n, keep: [var(x, dims, n, keep), mean(x, dims, keep)])
-aten("std_mean.correction")(
-    lambda x, dims, n, keep: [p.sqrt(var(x, dims, n, keep)), mean(x, dims, keep)]
-)
-aten("var_mean.dim")(ATEN["var_mean.correction"])
-aten("std_mean.dim")(ATEN["std_mean.correction"])
-aten("std")(lambda *arguments: p.sqrt(var(*arguments)))
+@aten("std", takes=_SPREAD)
+def std(x: Array, dims: Dims, correction: float | None, keep: bool = False) -> Array:
+    return p.sqrt(var(x, dims, correction, keep))
 
 
-@aten("linalg_vector_norm", "norm")
-def norm(x: Array, order: float | None, dims: Dims = None, keep: bool = False, *_: Any) -> Array:
+@aten("var_mean", takes=_SPREAD)
+def var_mean(x: Array, dims: Dims, correction: float | None, keep: bool = False) -> list[Array]:
+    return [var(x, dims, correction, keep), mean(x, dims, keep)]
+
+
+@aten("std_mean", takes=_SPREAD)
+def std_mean(x: Array, dims: Dims, correction: float | None, keep: bool = False) -> list[Array]:
+    return [std(x, dims, correction, keep), mean(x, dims, keep)]
+
+
+@aten("linalg_vector_norm", "norm", takes="self ord|p dim? keepdim?", casts=True)
+def norm(x: Array, order: float | None, dims: Dims = None, keep: bool = False) -> Array:
     axes = _axes(x, dims, "takes a norm")
     if order in (2, None):
         y = p.sqrt(reduce("sum", [x, x], axes))
     elif order == 0:
         y = total(p.ne(x, 0), axes, True)
+    elif order == 1:
+        y = total(p.absolute(x), axes, True)
     elif order is not None and math.isfinite(order):
         y = power(total(power(p.absolute(x), order), axes, True), 1 / order)
     else:
@@ -131,32 +163,42 @@ def norm(x: Array, order: float | None, dims: Dims = None, keep: bool = False, *
     return y if keep else y.squeeze(*axes)
 
 
-@aten("linalg_norm")
-def linalg_norm(x: Array, order: Any, dims: Dims, *options: Any) -> Array:
+@aten("linalg_norm", takes="self ord dim keepdim", casts=True)
+def linalg_norm(x: Array, order: Any, dims: Dims, keep: bool) -> Array:
     if len(_axes(x, dims, "takes a norm")) > 1 and order not in (None, "fro"):
         raise unsupported("takes a matrix norm", "use `torch.linalg.vector_norm`")
-    return norm(x, None if order == "fro" else order, dims, *options)
+    return norm(x, None if order == "fro" else order, dims, keep)
 
 
 def _below_peak(x: Array, dims: Dims, doing: str) -> Array:
     return p.sub(x, amax(x, _axes(x, dims, doing), True))
 
 
-@aten("softmax", "_softmax", "special_softmax")
-def softmax(x: Array, dim: int, *_: Any) -> Array:
+@aten(
+    "softmax", "_softmax", "special_softmax", takes="self dim", ignores="half_to_float", casts=True
+)
+def softmax(x: Array, dim: int) -> Array:
     weights = p.exp(_below_peak(x, dim, "takes a softmax"))
     return p.mul(weights, 1 / total(weights, dim, True))
 
 
-@aten("log_softmax", "_log_softmax", "special_log_softmax")
-def log_softmax(x: Array, dim: int, *_: Any) -> Array:
+@aten(
+    "log_softmax",
+    "_log_softmax",
+    "special_log_softmax",
+    takes="self dim",
+    ignores="half_to_float",
+    casts=True,
+)
+def log_softmax(x: Array, dim: int) -> Array:
     lowered = _below_peak(x, dim, "takes a softmax")
     return p.sub(lowered, p.log(total(p.exp(lowered), dim, True)))
 
 
-@aten("logsumexp")
+@aten("logsumexp", takes="self dim keepdim")
 def logsumexp(x: Array, dims: Dims, keep: bool) -> Array:
-    largest = float(np.finfo(FLOAT).max)  # an infinite peak would turn its row into NaN
+    x = p.as_float(x)
+    largest = float(np.finfo(x.dtype).max)  # an infinite peak would turn its row into NaN
     peak = clamp(amax(x, dims, True), -largest, largest)
     y = p.add(p.log(total(p.exp(x - peak), dims, True)), peak)
     return y if keep else y.squeeze(*_axes(x, dims, "sums"))
@@ -184,29 +226,24 @@ def _spans_time() -> Refusal:
     )
 
 
-@aten("layer_norm")
+@aten("layer_norm", takes="self normalized_shape weight bias eps", ignores="cudnn_enable")
 def layer_norm(
-    x: Array,
-    shape: Sequence[int],
-    weight: Operand | None,
-    bias: Operand | None,
-    eps: float,
-    *_: Any,
+    x: Array, shape: Sequence[int], weight: Operand | None, bias: Operand | None, eps: float
 ) -> Array:
     return _affine(_standardised(x, range(x.rank - len(shape), x.rank), eps), weight, bias)
 
 
-@aten("rms_norm")
+@aten("rms_norm", takes="self normalized_shape weight eps")
 def rms_norm(x: Array, shape: Sequence[int], weight: Operand | None, eps: float | None) -> Array:
     axes = _axes(x, range(x.rank - len(shape), x.rank), "averages")
-    square = reduce("sum", [x, x], axes) * (1 / _count(x, axes))
+    square = p.divided(reduce("sum", [x, x], axes), _count(x, axes))
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
     return _affine(x * (1 / p.sqrt(square + eps)), weight, None)
 
 
-@aten("group_norm")
+@aten("group_norm", takes="self num_groups weight bias eps", ignores="cudnn_enabled")
 def group_norm(
-    x: Array, groups: int, weight: Operand | None, bias: Operand | None, eps: float, *_: Any
+    x: Array, groups: int, weight: Operand | None, bias: Operand | None, eps: float
 ) -> Array:
     if x.time_axis:
         raise _spans_time()
@@ -214,7 +251,11 @@ def group_norm(
     return _affine(y, weight, bias, x.rank - 2)
 
 
-@aten("batch_norm")
+@aten(
+    "batch_norm",
+    takes="self weight bias running_mean running_var training momentum eps",
+    ignores="cudnn_enabled",
+)
 def batch_norm(
     x: Array,
     weight: Operand | None,
@@ -224,7 +265,6 @@ def batch_norm(
     training: bool,
     _momentum: float,
     eps: float,
-    *_: Any,
 ) -> Array:
     if average is None or variance is None:
         y = _standardised(x, [0, *range(2, x.rank)], eps)
@@ -239,15 +279,32 @@ def batch_norm(
     return _affine(x, gain.astype(x.dtype), (shift - centre * gain).astype(x.dtype), x.rank - 2)
 
 
-@aten("_native_batch_norm_legit_no_training")
-def _batch_norm_in_eval(x: Array, *arguments: Any) -> list[Array]:
-    weight, bias, average, variance, momentum, eps = arguments
-    return [batch_norm(x, weight, bias, average, variance, False, momentum, eps)]
+@aten(
+    "_native_batch_norm_legit_no_training",
+    takes="self weight bias running_mean running_var eps",
+    ignores="momentum",
+)
+def _batch_norm_in_eval(
+    x: Array, weight: Operand, bias: Operand, average: Operand, variance: Operand, eps: float
+) -> list[Array]:
+    return [batch_norm(x, weight, bias, average, variance, False, 0, eps)]
 
 
-@aten("instance_norm")
-def instance_norm(x: Array, weight: Any, bias: Any, *arguments: Any) -> Array:
-    average, variance, own_statistics, momentum, eps, *_ = arguments
+@aten(
+    "instance_norm",
+    takes="self weight bias running_mean running_var use_input_stats momentum eps",
+    ignores="cudnn_enabled",
+)
+def instance_norm(
+    x: Array,
+    weight: Operand | None,
+    bias: Operand | None,
+    average: Operand | None,
+    variance: Operand | None,
+    own_statistics: bool,
+    momentum: float,
+    eps: float,
+) -> Array:
     if not own_statistics:
         return batch_norm(x, weight, bias, average, variance, False, momentum, eps)
     if average is not None and x.time_axis:
@@ -255,9 +312,9 @@ def instance_norm(x: Array, weight: Any, bias: Any, *arguments: Any) -> Array:
     return _affine(_standardised(x, range(2, x.rank), eps), weight, bias, x.rank - 2)
 
 
-@aten("cosine_similarity")
+@aten("cosine_similarity", takes="x1 x2 dim eps")
 def cosine_similarity(a: Operand, b: Operand, dim: int, eps: float) -> Array:
     shape = p.add(a, b).shape
-    first, second = (expand(x, shape) for x in (a, b))
+    first, second = (expand(x, shape) for x in p.promoted(a, b))
     first, second = (x / p.maximum(norm(x, 2, [dim], True), eps) for x in (first, second))
     return total(first * second, [dim])

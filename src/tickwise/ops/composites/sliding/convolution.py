@@ -57,7 +57,7 @@ def _parameters(weight: Operand, bias: Operand | None) -> tuple[np.ndarray, np.n
     return known_value(weight, "a kernel"), None if bias is None else known_value(bias, "a bias")
 
 
-@aten("conv1d", "conv2d", "conv3d")
+@aten("conv1d", "conv2d", "conv3d", takes="self weight bias stride padding dilation groups")
 def conv(
     x: Array,
     weight: Operand,
@@ -83,7 +83,12 @@ def conv(
     return _correlate(x, kernel, offsets, geometry, counts, groups)
 
 
-@aten("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+@aten(
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    takes="self weight bias stride padding output_padding groups dilation",
+)
 def conv_transpose(
     x: Array,
     weight: Operand,
@@ -169,7 +174,9 @@ def _convolve_phases(
     return y.split(-rank - 1, *channels)
 
 
-@aten("convolution")
+@aten(
+    "convolution", takes="self weight bias stride padding dilation transposed output_padding groups"
+)
 def convolution(x: Array, weight: Operand, bias: Operand | None, *options: Any) -> Array:
     stride, padding, dilation, transposed, output_padding, groups = options
     if transposed:
@@ -177,7 +184,7 @@ def convolution(x: Array, weight: Operand, bias: Operand | None, *options: Any) 
     return conv(x, weight, bias, stride, padding, dilation, groups)
 
 
-@aten("im2col")
+@aten("im2col", takes="self kernel_size dilation padding stride")
 def im2col(x: Array, *options: Sequence[int]) -> Array:
     geometry = [
         Window(size, step, gap, -pad, 0.0)

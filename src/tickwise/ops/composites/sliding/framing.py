@@ -78,7 +78,7 @@ def take_frames(x: Array, axis: int, index: Array) -> Array:
     return Array(y.tensor, (*y.axes[:axis], *replaced, *y.axes[axis + 1 : x.rank]))
 
 
-@aten("index_add")
+@aten("index_add", takes="self dim index source alpha")
 def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: float) -> Array:
     """Only as an overlap-add: runs of neighbouring frames that start at an even pace."""
     x, index, source = lift(x), lift(index), lift(source)
@@ -90,7 +90,7 @@ def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: floa
         raise unsupported("adds at indices that are no overlap-add on time", "use `F.fold`")
     added = overlap_add(source.move(axis, -1).split(-1, index.frames, run), step).move(-1, axis)
     added = shifted(added, axis, -first, x.shape[axis], 0.0)
-    return add(x, added if alpha == 1 else added * alpha)
+    return add(x, added, alpha)
 
 
 def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:

@@ -1,20 +1,23 @@
 """Pooling: windows, then a reduction."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Fill, Length, Size, Window, length
-from tickwise.ops.array import Array, lift
-from tickwise.ops.composites.elementwise.pointwise import div, mul
+from tickwise.ops.array import Array
+from tickwise.ops.composites.elementwise.pointwise import div, divided, mul, scaled
 from tickwise.ops.composites.indexing.shapes import cat
 from tickwise.ops.composites.products.reductions import reduce
 from tickwise.ops.composites.sliding.patches import patches, per_axis
 from tickwise.ops.composites.sliding.windows import filled, window_count, windows
 from tickwise.ops.primitives import Reduction
-from tickwise.ops.table import aten
+from tickwise.ops.table import aten, aten_table
 
 Side: TypeAlias = tuple[Window, Size]  # one axis: its window, and its padding on the right
 
@@ -51,33 +54,44 @@ def pooled_maximum(x: Array, sides: Sequence[Side], ceil: bool) -> Array:
 def pooled_mean(
     x: Array, sides: Sequence[Side], ceil: bool, counts_padding: bool, divisor: int | None = None
 ) -> Array:
-    y, scale = _pool(x, "sum", sides, ceil, 0.0), 1.0
+    y = _pool(x, "sum", sides, ceil, 0.0)
     if divisor is not None:
-        return mul(y, 1 / divisor)
+        return divided(y, divisor)
+    whole, partial_counts = 1, []
     for axis, (window, right) in enumerate(sides, -len(sides)):
         if not ceil and (counts_padding or window.start == right == 0):
-            scale /= window.size
+            whole *= window.size
             continue
         left, right = (-window.start, right) if counts_padding else (0, 0)
         ones = filled([x.shape[axis] + left + right], 1, x.dtype)
         inside = dataclasses.replace(window, start=window.start + left, fill=0.0)
         taps = reduce("sum", [windows(ones, 0, inside, y.shape[axis])], [1])
-        y = div(y, taps.reshape([-1, *[1] * (-1 - axis)]))
-    return y if scale == 1 else mul(y, scale)
+        partial_counts.append(taps.reshape([-1, *[1] * (-1 - axis)]))
+    if not partial_counts:
+        return divided(y, whole)
+    return div(y, scaled(functools.reduce(mul, partial_counts), whole))
 
 
-def max_pool(rank: int, x: Array, *options: Any) -> Array:
-    size, stride, padding, dilation, ceil = options
+def max_pool(
+    rank: int, x: Array, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> Array:
     return pooled_maximum(x, _sides(rank, size, stride, padding, dilation), ceil)
 
 
-def avg_pool(rank: int, x: Array, *options: Any) -> Array:
-    size, stride, padding, ceil, counts_padding = options[:5]
-    divisor = options[5] if rank > 1 else None
+def avg_pool(
+    rank: int,
+    x: Array,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    ceil: bool,
+    counts_padding: bool,
+    divisor: int | None = None,
+) -> Array:
     return pooled_mean(x, _sides(rank, size, stride, padding, 1), ceil, counts_padding, divisor)
 
 
-@aten("pool")
+@aten("pool", takes="x kind size stride padding dilation ceil counts_padding divisor")
 def pool(x: Array, kind: str, size: Sequence[int], *options: Any) -> Array:
     stride, padding, dilation, ceil, counts_padding, divisor = options
     if kind == "max":
@@ -92,6 +106,7 @@ def _pools_all_time() -> Exception:
 
 
 def adaptive_pool(how: Reduction, x: Array, sizes: Sequence[Size]) -> Array:
+    counts: list[np.ndarray] = []  # for each pooled axis, the entries in each of its bins
     for axis, wanted in enumerate(sizes, x.rank - len(sizes)):
         size = x.shape[axis]
         if length.same(size, wanted):
@@ -103,17 +118,34 @@ def adaptive_pool(how: Reduction, x: Array, sizes: Sequence[Size]) -> Array:
         else:
             edges = [(i * size // wanted, -(-(i + 1) * size // wanted)) for i in range(wanted)]
             bins = [(Window(stop - start, start=start), 1) for start, stop in edges]
-        parts = []
-        for window, count in bins:
-            part = reduce(how, [windows(x, axis, window, count)], [x.rank]).squeeze(-1)
-            parts.append(mul(part, 1 / window.size) if how == "sum" else part)
+        parts = [reduce(how, [windows(x, axis, *each)], [x.rank]).squeeze(-1) for each in bins]
         x = cat(parts, axis)
+        taps = np.array([window.size for window, _ in bins], x.dtype)
+        counts.append(taps.reshape(-1, *[1] * (x.rank - 1 - axis)))
+    if how != "sum":
+        return x
+    # As PyTorch rounds: a mean of everything divides once, any other axis by axis.
+    if all(wanted == 1 for wanted in sizes):
+        return divided(x, math.prod(taps.item() for taps in counts))
+    for taps in counts:
+        x = divided(x, taps.item()) if taps.size == 1 else div(x, taps)
     return x
 
 
+_WINDOW = "self kernel_size stride padding"
 for _rank in (1, 2, 3):
-    aten(f"avg_pool{_rank}d")(lambda *a, rank=_rank: avg_pool(rank, *a))
-    aten(f"max_pool{_rank}d")(lambda *a, rank=_rank: max_pool(rank, *a))
-    aten(f"max_pool{_rank}d_with_indices")(lambda *a, rank=_rank: [max_pool(rank, *a)])
-    aten(f"adaptive_avg_pool{_rank}d")(lambda x, sizes: adaptive_pool("sum", x, sizes))
-    aten(f"adaptive_max_pool{_rank}d")(lambda x, sizes: [adaptive_pool("max", lift(x), sizes)])
+    aten_table(
+        {
+            f"avg_pool{_rank}d: {_WINDOW} ceil_mode count_include_pad divisor_override?": (
+                functools.partial(avg_pool, _rank)
+            ),
+            f"max_pool{_rank}d: {_WINDOW} dilation ceil_mode": functools.partial(max_pool, _rank),
+            f"max_pool{_rank}d_with_indices: {_WINDOW} dilation ceil_mode": (
+                lambda *arguments, rank=_rank: [max_pool(rank, *arguments)]
+            ),
+            f"adaptive_avg_pool{_rank}d: self output_size": functools.partial(adaptive_pool, "sum"),
+            f"adaptive_max_pool{_rank}d: self output_size": (
+                lambda x, sizes: [adaptive_pool("max", x, sizes)]
+            ),
+        }
+    )

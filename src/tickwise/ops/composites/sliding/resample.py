@@ -1,8 +1,8 @@
 """Nearest and linear interpolation."""
 
+import functools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -43,6 +43,8 @@ def time_factor(size: Length, wanted: Size | None, scale: float | None) -> Fract
         rounded = np.floor(sizes.astype(np.result_type(scale, 1.0)) * scale)  # in its precision
         if not np.array_equal(rounded, sizes * factor.numerator // factor.denominator):
             raise _uneven(scale)
+        if np.result_type(scale, 1.0).type(float(factor)) != scale:  # they part sooner or later
+            current().bound(size, _CHECKED_FRAMES - 1, f"a scale of {scale} is not quite {factor}")
         return factor
     assert wanted is not None
     factor = length.rate(wanted) / size.rate
@@ -130,9 +132,16 @@ def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corn
     size = x.static_size(axis, "resizes")
     at, stride, half = np.arange(count, dtype=FLOAT), np.float32(step), np.float32(0.5)
     if mode != "linear":
-        if count == 2 * size and step != 0.5:  # some of PyTorch's kernels then ignore the scale
-            raise unsupported(f"doubles an axis by a scale of {1 / step:g}", "pass `size`")
-        return take(x, axis, lift(_nearest(at, step, mode).clip(max=size - 1)))
+        sources = _nearest(at, step, mode).clip(max=size - 1)
+        if count in (size, 2 * size) and np.array_equal(sources, at // (count // size)):
+            return repeat_interleave(x, count // size, axis)
+        if count in (size, 2 * size) and x.rank > 3:  # some of its kernels then ignore the scale
+            raise unsupported(
+                f"resizes {size} entries to {count} by a scale of {1 / step:g}", "pass `size`"
+            )
+        return take(x, axis, lift(sources))
+    if count == size:
+        return x
     if corners:
         source = at * np.float32((size - 1) / max(count - 1, 1))
     else:
@@ -141,24 +150,43 @@ def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corn
 
 
 def resize(
-    mode: str, x: Array, sizes: Sequence[Size] | None, corners: bool, *given_scales: Any
+    mode: str,
+    x: Array,
+    sizes: Sequence[Size] | None,
+    scales: Sequence[float | None] | None,
+    corners: bool = False,
 ) -> Array:
-    is_list = len(given_scales) == 1 and not isinstance(given_scales[0], float)
-    scales = (given_scales[0] if is_list else given_scales) or [None] * (x.rank - 2)
-    for axis, scale in enumerate(scales, 2):
+    if mode == "linear" and x.dtype.kind != "f":
+        raise unsupported("blends integers", "convert them with `.float()` first")
+    for axis, scale in enumerate(scales or [None] * (x.rank - 2), 2):
         size, wanted = x.shape[axis], sizes[axis - 2] if sizes else None
         if isinstance(size, Length):
             x = resize_time(x, axis, time_factor(size, wanted, scale), mode, corners)
+            if wanted is not None:
+                current().require_equal(x.shape[axis], wanted, "a size that fits its scale")
         elif isinstance(wanted, Length):
             raise not_streamable("stretches a fixed axis to the input's length", "use `expand`")
-        elif (count := wanted or int(size * scale)) != size:
+        else:
+            count = wanted or int(size * (scale or 1))
             x = _resize_static(x, axis, count, 1 / scale if scale else size / count, mode, corners)
     return x
 
 
-for _rank, _linear in ((1, "linear"), (2, "bilinear"), (3, "trilinear")):
-    aten(f"upsample_{_linear}{_rank}d")(lambda *arguments: resize("linear", *arguments))
-    aten(f"upsample_nearest{_rank}d")(lambda x, n, *s: resize("nearest", x, n, False, *s))
-    aten(f"_upsample_nearest_exact{_rank}d")(
-        lambda x, n, *s: resize("nearest-exact", x, n, False, *s)
+def _register(name: str, mode: str, scales: str) -> None:
+    """One overload takes a list of scales, and the other an argument for each axis."""
+    aten(f"{name}.vec", takes="self output_size scale_factors align_corners?")(
+        functools.partial(resize, mode)
     )
+    aten(f"{name}.default", takes=f"self output_size align_corners? {scales}")(
+        lambda x, sizes, corners, *each: resize(mode, x, sizes, each, bool(corners))
+    )
+
+
+for _rank, _linear, _scales in (
+    (1, "linear", "scales"),
+    (2, "bilinear", "scales_h scales_w"),
+    (3, "trilinear", "scales_d scales_h scales_w"),
+):
+    _register(f"upsample_{_linear}{_rank}d", "linear", _scales)
+    _register(f"upsample_nearest{_rank}d", "nearest", _scales)
+    _register(f"_upsample_nearest_exact{_rank}d", "nearest-exact", _scales)

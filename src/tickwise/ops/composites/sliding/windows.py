@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import not_streamable
-from tickwise.ir import Fill, Length, Role, Size, Tensor, Window, constant, length
+from tickwise.errors import not_streamable, unsupported
+from tickwise.ir import BOOL, Fill, Length, Role, Size, Tensor, Window, constant, length
 from tickwise.ops import primitives
-from tickwise.ops.array import Array, lift, static, wrap
+from tickwise.ops.array import Array, along, lift, static, wrap
 from tickwise.ops.builder import current
+from tickwise.ops.composites.elementwise.pointwise import where
 from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.indexing.join import join_static
 from tickwise.ops.composites.sliding.cropping import cropped_early
@@ -148,30 +149,49 @@ def pad_axis(x: Array, axis: int, left: Size, right: Size, fill: Fill) -> Array:
     return shifted(x, axis, -static([left])[0], size + left + right, fill)
 
 
-@aten("pad")
+def pad_with(x: Array, axis: int, left: Size, right: Size, value: float) -> Array:
+    """By a constant. A window's fill is a float, which does not hold every int64."""
+    if x.dtype.kind in "biu":
+        value = np.asarray(value).astype(x.dtype).item()
+    if not isinstance(value, int) or float(value) == value:
+        return pad_axis(x, axis, left, right, float(value))
+    inside = along(filled([x.shape[axis]], True, BOOL), axis, x.rank)
+    return where(*(pad_axis(y, axis, left, right, 0.0) for y in (inside, x)), value)
+
+
+def _pad_circular(x: Array, axis: int, left: Size, right: Size) -> Array:
+    if axis == x.time_axis:
+        raise not_streamable(
+            "pads the start with the end (circular padding)",
+            "use zeros, reflect or replicate padding",
+        )
+    size, left, right = static([x.shape[axis], left, right])
+    kept = np.arange(max(-left, 0), size + min(right, 0))  # PyTorch crops first, then wraps
+    if max(left, right) > len(kept):
+        raise unsupported("wraps more entries than its crop leaves", "pad first, then slice")
+    return take(x, axis, lift(np.pad(kept, (max(left, 0), max(right, 0)), "wrap")))
+
+
 def pad(x: Array, amounts: Sequence[Size], mode: str = "constant", value: Any = None) -> Array:
     sides = {x.rank - 1 - i: (amounts[2 * i], amounts[2 * i + 1]) for i in range(len(amounts) // 2)}
     # Time goes last, so that a window that follows can absorb its padding.
     for axis in sorted(sides, key=lambda axis: axis == x.time_axis):
-        left, right = sides[axis]
-        if mode != "circular":
-            fill: Any = float(value or 0) if mode == "constant" else mode
-            x = pad_axis(x, axis, left, right, fill)
-        elif (left, right) != (0, 0):
-            if axis == x.time_axis:
-                raise not_streamable(
-                    "pads the start with the end (circular padding)",
-                    "use zeros, reflect or replicate padding",
-                )
-            size, left, right = static([x.shape[axis], left, right])
-            x = take(x, axis, lift(np.arange(-left, size + right) % size))
+        if mode == "constant":
+            x = pad_with(x, axis, *sides[axis], value or 0)
+        elif mode != "circular":
+            fill: Any = mode
+            x = pad_axis(x, axis, *sides[axis], fill)
+        elif sides[axis] != (0, 0):
+            x = _pad_circular(x, axis, *sides[axis])
     return x
 
 
-aten("constant_pad_nd")(lambda x, amounts, value: pad(x, amounts, "constant", value))
+# The first takes its value as a double, even for integers.
+aten("pad", takes="self pad mode value")(lambda x, n, mode, v: pad(x, n, mode, float(v or 0)))
+aten("constant_pad_nd", takes="self pad value")(lambda x, n, value: pad(x, n, "constant", value))
 for _rank in "123":
-    aten(f"reflection_pad{_rank}d")(lambda x, amounts: pad(x, amounts, "reflect"))
-    aten(f"replication_pad{_rank}d")(lambda x, amounts: pad(x, amounts, "replicate"))
+    aten(f"reflection_pad{_rank}d", takes="self padding")(lambda x, n: pad(x, n, "reflect"))
+    aten(f"replication_pad{_rank}d", takes="self padding")(lambda x, n: pad(x, n, "replicate"))
 
 
 def window_count(size: Size, window: Window, right: Size = 0) -> Size:
@@ -181,8 +201,10 @@ def window_count(size: Size, window: Window, right: Size = 0) -> Size:
     return count
 
 
-@aten("unfold")
+@aten("unfold", takes="self dimension size step")
 def unfold(x: Array, dim: int, size: Size, step: Size) -> Array:
+    if not x.rank:
+        return x.unsqueeze(0)
     window = Window(*static([size, step]))
     return windows(x, x.axis(dim), window, window_count(x.shape[dim], window))
 
@@ -200,7 +222,7 @@ def repeated_value(x: Array) -> Any:
 def filled(shape: Sequence[Size], value: Any, dtype: np.dtype[Any]) -> Array:
     timed = [axis for axis, size in enumerate(shape) if isinstance(size, Length)]
     frame = static([size for axis, size in enumerate(shape) if axis not in timed[:1]])
-    tensor = constant(np.broadcast_to(np.asarray(value, dtype), frame))
+    tensor = constant(np.broadcast_to(np.asarray(value).astype(dtype), frame))
     axes = [[axis + 1] for axis in range(len(frame))]
     if timed:
         tensor = primitives.repeat(tensor, shape[timed[0]])

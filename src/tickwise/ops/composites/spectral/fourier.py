@@ -132,9 +132,14 @@ def _over_axes(last: str, others: str) -> Callable[..., Any]:
     return lower
 
 
-aten("fft_fft")(_entry(fft, "forward"))
-aten("fft_ifft")(_entry(lambda z, n, scale: fft(z, n, scale, sign=1), "backward"))
-aten("fft_rfft")(_entry(lambda x, n, scale: fft(x, n, scale, n // 2 + 1), "forward"))
-aten("fft_irfft")(_entry(irfft, "backward", halved=True))
+_ONE_AXIS = "self n dim norm"
+aten("fft_fft", takes=_ONE_AXIS)(_entry(fft, "forward"))
+aten("fft_ifft", takes=_ONE_AXIS)(_entry(lambda z, n, scale: fft(z, n, scale, sign=1), "backward"))
+aten("fft_rfft", takes=_ONE_AXIS)(
+    _entry(lambda x, n, scale: fft(x, n, scale, n // 2 + 1), "forward")
+)
+aten("fft_irfft", takes=_ONE_AXIS)(_entry(irfft, "backward", halved=True))
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    aten(f"fft_{_name}2", f"fft_{_name}n")(_over_axes(_name, _name.replace("r", "")))
+    aten(f"fft_{_name}2", f"fft_{_name}n", takes="self s dim norm")(
+        _over_axes(_name, _name.replace("r", ""))
+    )

@@ -18,6 +18,9 @@ from tickwise.ops.composites.sliding.windows import pad_axis, shifted, unfold
 from tickwise.ops.composites.spectral.fourier import fft, irfft
 from tickwise.ops.table import aten
 
+_FRAMING = "self n_fft hop_length win_length window"
+_SPECTRUM = "normalized onesided return_complex align_to_window"
+
 
 def overlap_add(x: Array, hop: int) -> Array:
     """Adds up `x[..., frames, size]`, each frame `hop` after the last."""
@@ -41,7 +44,7 @@ def _taper(window: Operand | None, size: int | None, n: int, dtype: np.dtype[Any
     return np.pad(values, (left, n - len(values) - left)).astype(dtype)
 
 
-@aten("stft")
+@aten("stft.default", takes=f"{_FRAMING} {_SPECTRUM}")
 def stft(
     x: Array | Complex,
     n: int,
@@ -67,7 +70,7 @@ def stft(
     return view_as_real(y) if is_real and not return_complex else y
 
 
-@aten("stft.center")
+@aten("stft.center", takes=f"{_FRAMING} center pad_mode {_SPECTRUM}")
 def _centred_stft(x: Array, n: int, hop: Any, size: Any, window: Any, *options: Any) -> Any:
     center, mode, *rest = options
     if center:
@@ -75,7 +78,7 @@ def _centred_stft(x: Array, n: int, hop: Any, size: Any, window: Any, *options: 
     return stft(x, n, hop, size, window, *rest)
 
 
-@aten("istft")
+@aten("istft", takes=f"{_FRAMING} center normalized onesided length return_complex")
 def istft(
     z: Complex,
     n: int,
@@ -103,7 +106,7 @@ def istft(
     return fft(z, n, scale, sign=1).map(joined) if return_complex else joined(irfft(z, n, scale))
 
 
-@aten("col2im")
+@aten("col2im", takes="self output_size kernel_size dilation padding stride")
 def fold(x: Array, sizes: Sequence[Size], *options: Sequence[int]) -> Array:
     geometry = [
         Window(size, step, gap, -pad)
