@@ -96,6 +96,14 @@ def _whole_pool(kind: str, rank: int, input: Tensor, *args: Any, **kwargs: Any) 
     return pool(input, kind, *per_axis, bool(ceil), counts_padding, given.get("divisor_override"))
 
 
+def _lp_pool1d(input: Tensor, norm_type: Any, kernel_size: Any, **options: Any) -> Any:
+    """With an infinite norm, torch's own calls `max_pool1d` where no stand-in can reach it."""
+    if norm_type not in (torch.inf, -torch.inf):
+        return F.lp_pool1d(input, norm_type, kernel_size, **options)
+    sign = 1 if norm_type > 0 else -1
+    return sign * _whole_pool("max", 1, sign * input.abs(), kernel_size, **options)
+
+
 @torch.library.custom_op("tickwise::istft", mutates_args=())
 def istft(
     input: Tensor,
@@ -192,6 +200,7 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.istft, Tensor.istft], istft),
     F.unfold: _unfold,
     F.multi_head_attention_forward: _attention,
+    F.lp_pool1d: _lp_pool1d,
     Tensor.__getitem__: _getitem,
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _as_strided),
     **{
