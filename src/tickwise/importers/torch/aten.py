@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.ir import Size
 from tickwise.ir.dtypes import BOOL, MODEL_DTYPES
 from tickwise.ops.array import Array, lift
 from tickwise.ops.composites.elementwise.complex import (
@@ -17,6 +18,7 @@ from tickwise.ops.composites.elementwise.complex import (
     is_complex,
     on_complex,
 )
+from tickwise.ops.composites.indexing.shapes import expand
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.table import ATEN, SIGNATURES
 from tickwise.torch_private import schema
@@ -62,23 +64,33 @@ def fill_kind(name: str) -> str | None:
 
 
 def call(target: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> Any:
+    result = _result(target, arguments, dtype)
+    is_truth = dtype == torch.bool and isinstance(result, Complex)
+    return converted(result, BOOL) if is_truth else result
+
+
+def _result(target: Any, arguments: dict[str, Any], dtype: torch.dtype | None) -> Any:
     name = op_name(target)
     if (kind := fill_kind(name)) is not None and dtype is not None:
         value = arguments.get("fill_value", arguments.get("value", _FILLS[kind]))
-        if isinstance(value, int | float | np.ndarray) and not is_complex(value):
-            shape = arguments["size"] if "size" in arguments else arguments["self"].shape
-            return filled(shape, value, numpy_dtype(dtype.to_real()))
+        shape = arguments["size"] if "size" in arguments else arguments["self"].shape
+        return _full(shape, value, numpy_dtype(dtype.to_real()))
     if (entry := table_entry(target)) is None:
         raise missing(target, arguments)
     signature = SIGNATURES[entry]
     first, *rest = signature.bind(target.__name__, arguments, defaults(target))
     if signature.casts and arguments.get("dtype") is not None:
         first = converted(first, numpy_dtype(arguments["dtype"].to_real()))
-    if not is_complex([first, *rest]):
-        return ATEN[entry](lift(first) if isinstance(first, np.ndarray) else first, *rest)
-    result = on_complex(name, ATEN[entry], first, *rest)
-    is_truth = dtype == torch.bool and isinstance(result, Complex)
-    return converted(result, BOOL) if is_truth else result
+    if is_complex([first, *rest]):
+        return on_complex(name, ATEN[entry], first, *rest)
+    return ATEN[entry](lift(first) if isinstance(first, np.ndarray) else first, *rest)
+
+
+def _full(shape: Sequence[Size], value: Any, dtype: np.dtype[Any]) -> Any:
+    if is_complex(value):
+        return Complex(_full(shape, value.real, dtype), _full(shape, value.imag, dtype))
+    is_constant = isinstance(value, int | float | np.ndarray)
+    return filled(shape, value, dtype) if is_constant else expand(value, shape)
 
 
 def table_entry(target: Any) -> str | None:

@@ -227,7 +227,7 @@ _PART_BY_PART = {
         index_select lift_fresh_copy mean movedim mT narrow neg permute repeat repeat_interleave
         reshape reshape_as roll select slice split split_with_sizes squeeze sum t tile to _to_copy
         transpose type_as unbind unflatten unfold unsqueeze view view_as _unsafe_view
-        cat concat stack""",
+        cat concat concatenate stack broadcast_to moveaxis numpy_T swapaxes swapdims""",
     (0, 1): "copy select_scatter slice_scatter",
     (0, 2): "constant_pad_nd masked_fill",
     (0, 3): "pad",

@@ -67,7 +67,7 @@ def stft(
     count = n // 2 + 1 if (is_real if onesided is None else onesided) else n
     frames = framed(x) if isinstance(x, Array) else x.map(framed)
     y = fft(frames, n, n**-0.5 if normalized else 1, count).map(lambda part: part.move(-1, -2))
-    return view_as_real(y) if is_real and not return_complex else y
+    return y if (not is_real if return_complex is None else return_complex) else view_as_real(y)
 
 
 @aten("stft.center", takes=f"{_FRAMING} center pad_mode {_SPECTRUM}")
