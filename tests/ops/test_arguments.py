@@ -64,6 +64,7 @@ REFUSED = {
     "a form of `view`": lambda x: x.view(torch.int32),
     "empty range": lambda x: x.sigmoid().logit(0.7),
     "resizes 6 entries to 6": lambda x: F.interpolate(x[None], scale_factor=(1.1, 1)),
+    "by 2.0000004": lambda x: F.interpolate(x, scale_factor=2.0000004),
     "wraps more entries": lambda x: F.pad(x.mT, (5, -2), "circular"),
     "blends integers": lambda x: F.interpolate(x[None].byte(), None, (2, 1), "bilinear"),
 }
@@ -114,7 +115,6 @@ def test_cdist_keeps_out_of_products_when_told_to():
 
 
 def test_a_scale_near_a_fraction_bounds_the_stream():
-    model = torch.nn.Upsample(scale_factor=2.000001)
+    model = torch.nn.Upsample(scale_factor=1.00000002)
     program = tw.compile(model, torch.randn(1, 1, 24), backend="torch")
-    with pytest.raises(tw.Error, match="not quite 2"):
-        program(torch.zeros(1, 1, 1_000_001))
+    assert 2**24 < program.max_length < 1 / 0.00000002

@@ -26,7 +26,7 @@ def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
 
 def _uneven(factor: Fraction | float) -> Exception:
     return unsupported(
-        f"resamples time by {float(factor):g}, which rounding makes irregular",
+        f"resamples time by {float(factor):.8g}, which rounding makes irregular",
         "use `repeat_interleave` or a whole factor, then a stride or pooling",
     )
 
@@ -43,8 +43,6 @@ def time_factor(size: Length, wanted: Size | None, scale: float | None) -> Fract
         rounded = np.floor(sizes.astype(np.result_type(scale, 1.0)) * scale)  # in its precision
         if not np.array_equal(rounded, sizes * factor.numerator // factor.denominator):
             raise _uneven(scale)
-        if np.result_type(scale, 1.0).type(float(factor)) != scale:  # they part sooner or later
-            current().bound(size, _CHECKED_FRAMES - 1, f"a scale of {scale} is not quite {factor}")
         return factor
     assert wanted is not None
     factor = length.rate(wanted) / size.rate
@@ -149,6 +147,15 @@ def _resize_static(x: Array, axis: int, count: int, step: float, mode: str, corn
     return blend(x, axis, source)
 
 
+def _check_scale(size: Length, scale: float, factor: Fraction) -> None:
+    """A scale that is only close to its fraction picks other frames, or in the end more of them."""
+    if np.float32(1 / scale) != np.float32(1 / factor):
+        raise _uneven(scale)
+    if scale > float(factor):
+        most = int(1 / ((Fraction(scale) - factor) * factor.denominator * 2))
+        current().bound(size, most, f"a scale of {scale} is not quite {factor}")
+
+
 def resize(
     mode: str,
     x: Array,
@@ -161,7 +168,10 @@ def resize(
     for axis, scale in enumerate(scales or [None] * (x.rank - 2), 2):
         size, wanted = x.shape[axis], sizes[axis - 2] if sizes else None
         if isinstance(size, Length):
-            x = resize_time(x, axis, time_factor(size, wanted, scale), mode, corners)
+            factor = time_factor(size, wanted, scale)
+            if scale is not None:
+                _check_scale(size, scale, factor)
+            x = resize_time(x, axis, factor, mode, corners)
             if wanted is not None:
                 current().require_equal(x.shape[axis], wanted, "a size that fits its scale")
         elif isinstance(wanted, Length):
