@@ -44,7 +44,7 @@ def of_known(value: np.ndarray | Sizes) -> Formula:
         if np.ndim(tops):
             parts = [entries(part) for part in tops]
             return f.joined([part.reshape([1, *part.shape]) for part in parts], 0)
-        top = Sum.of(tops[()] if isinstance(tops, np.ndarray) else tops)
+        top = Sum.of(np.array(tops, object).item())
         term = top if value.bottom == 1 else Ratio(top, value.bottom)
         return Formula((), value.dtype, lambda _: term)
 
@@ -90,6 +90,18 @@ def _reshaped(x: Formula, shape: Sequence[Size]) -> Formula:
     return x.reshape([_open_size(x.shape, known) if size == -1 else size for size in shape])
 
 
+def _count(span: Size, step: int) -> Size:
+    return length.maximum((span * (1 if step > 0 else -1) + abs(step) - 1) // abs(step), 0)
+
+
+def _counted(call: Call, dtype: np.dtype[Any]) -> Formula:
+    given = [size for index in range(3) for size in call.sizes(index) or ()]
+    start, limit, step = (n if isinstance(n, Length) else int(n) for n in given)
+    if isinstance(step, Length) or [start, limit, step] != given:
+        raise NoFormula
+    return f.count_up(start, step, _count(limit - start, step), dtype)
+
+
 def _sliced(x: Formula, axis: int, start: Size, end: Size, step: int) -> Formula:
     size = x.shape[axis]
 
@@ -105,8 +117,7 @@ def _sliced(x: Formula, axis: int, start: Size, end: Size, step: int) -> Formula
         first, stop = (clamped(at, 0, size) for at in (start, end))
     else:
         first, stop = clamped(start, 0, size - 1), clamped(end, -1, size - 1)
-    span = (stop - first) * (1 if step > 0 else -1)
-    return x.slice(axis, first, step, length.maximum((span + abs(step) - 1) // abs(step), 0))
+    return x.slice(axis, first, step, _count(stop - first, step))
 
 
 def _gathered(x: Formula, axis: int, picks: Formula) -> Formula:
@@ -146,17 +157,7 @@ def of_op(call: Call, operands: Sequence[Any], output: int) -> Formula:
         case "Clip":
             return f.clamped(*operands)
         case "Range":
-            (start,), (limit,), (step,) = (call.sizes(index) or [] for index in range(3))
-            if isinstance(step, Length) or any(
-                isinstance(n, float) and n % 1 for n in (start, limit, step)
-            ):
-                raise NoFormula
-            start, limit, step = (
-                n if isinstance(n, Length) else int(n) for n in (start, limit, step)
-            )
-            span = (limit - start) * (1 if step > 0 else -1)
-            count = length.maximum((span + abs(step) - 1) // abs(step), 0)
-            return f.count_up(start, step, count, x.dtype)
+            return _counted(call, x.dtype)
         case "ConstantOfShape":
             value = np.zeros(1, np.float32) if call["value"] is None else call["value"]
             return f.full(call.sizes(0) or [], value.item(), value.dtype)
@@ -187,19 +188,17 @@ def of_op(call: Call, operands: Sequence[Any], output: int) -> Formula:
             return f.joined(operands, call["axis"])
         case "Slice":
             starts, ends = call.sizes("starts") or [], call.sizes("ends") or []
-            axes, steps = call.axes(x.rank) or range(len(starts)), call.ints("steps")
-            for each in zip(axes, starts, ends, steps or [1] * len(starts), strict=True):
+            sliced, steps = call.axes(x.rank) or range(len(starts)), call.ints("steps")
+            for each in zip(sliced, starts, ends, steps or [1] * len(starts), strict=True):
                 x = _sliced(x, *each)
             return x
-        case "Split" if call["split"] is not None:
-            axis, sizes = call.axis(x.rank), call.sizes("split") or []
-            return x.slice(axis, sum(sizes[:output]), 1, sizes[output])
+        case "Split" if parts := call.sizes("split"):
+            return x.slice(call.axis(x.rank), sum(parts[:output]), 1, parts[output])
         case "Pad" if call["mode"] == "constant":
-            sides, axes = call.sizes("pads") or [], call.axes(x.rank) or range(x.rank)
-            value = call["constant_value"]
-            for at, axis in enumerate(axes):
-                fill = 0 if value is None else call.constant("constant_value", "a value").item()
-                x = f.padded(x, axis, sides[at], sides[at + len(axes)], fill)
+            pads, padded = call.sizes("pads") or [], call.axes(x.rank) or range(x.rank)
+            fill = call.constant("constant_value", "a value")
+            for axis, before, after in zip(padded, pads, pads[len(padded) :], strict=False):
+                x = f.padded(x, axis, before, after, 0 if fill is None else fill.item())
             return x
         case "Trilu":
             return x.triangle((call.sizes(1) or [0])[0], bool(call["upper"]))

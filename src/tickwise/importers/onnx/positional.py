@@ -20,7 +20,7 @@ from tickwise.ops.composites.attention.relative import RelativeScores
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.positions import formula
 from tickwise.ops.positions.formula import Formula
-from tickwise.ops.positions.terms import NoFormula
+from tickwise.ops.positions.terms import NoFormula, or_no_formula
 
 _MOVES = "Flatten Gather GatherElements Pad Reshape Slice Squeeze Transpose Unsqueeze".split()
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
@@ -100,8 +100,9 @@ def _formula(steps: Sequence[Slot], has_queries: bool = False) -> Formula:
             found[step] = y if has_queries else formula.full(y.shape, 0, y.dtype)
             continue
         try:
-            found[step] = formulas.of_op(call, [found[x] for x in inputs], step.origin.output)
-        except (NoFormula, Refusal):
+            with or_no_formula():
+                found[step] = formulas.of_op(call, [found[x] for x in inputs], step.origin.output)
+        except NoFormula:
             found[step] = _only_its_shape(step, step.origin)
     result: Formula = found[steps[-1]]
     return result

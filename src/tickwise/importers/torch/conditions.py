@@ -83,7 +83,10 @@ def deciding(guards: Sequence[Guard], around: int) -> np.ndarray:
     sizes = {n for guard in guards for n in guard.differences or () if isinstance(n, Length)}
     period = min(math.lcm(*(size.period for size in sizes)), _LONGEST_RUN)
     settled = max((size.settled for size in sizes), default=1)
-    runs = [(1, max(settled + 2 * period, horizon(guards) or 4096)), (around, around + 2 * period)]
+    runs: list[tuple[Any, Any]] = [
+        (1, max(settled + 2 * period, horizon(guards) or 4096)),
+        (around, around + 2 * period),
+    ]
     for size in (size for size in sizes if size.rate):
         late = np.arange(size.settled, size.settled + size.period)
         zeros = late - length.values(size, late) / float(size.rate)

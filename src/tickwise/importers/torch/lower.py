@@ -164,11 +164,10 @@ class _Lowering:
             mask = self.known[node]
             is_causal = (mask == torch.full_like(mask, -torch.inf).triu(1)).all()
         else:
-            frames = self.size_of(node.meta["val"].shape[-1])
-            is_causal = isinstance(frames, Length) and node not in self.reads_data
-            is_causal = is_causal and read_pattern([self.steps(node).mask()], frames).equals(
-                read_pattern([CAUSAL], frames)
-            )
+            frames, is_causal = self.size_of(node.meta["val"].shape[-1]), False
+            if isinstance(frames, Length) and node not in self.reads_data:
+                pattern = read_pattern([self.steps(node).mask()], frames)
+                is_causal = pattern.equals(read_pattern([CAUSAL], frames))
         if not is_causal:
             raise unsupported(
                 "passes `is_causal=True` with a mask that may be another, which torch then obeys "

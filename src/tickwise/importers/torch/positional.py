@@ -15,7 +15,7 @@ from tickwise.ir import Size, length
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.positions import formula
 from tickwise.ops.positions.formula import Formula
-from tickwise.ops.positions.terms import NoFormula
+from tickwise.ops.positions.terms import NoFormula, or_no_formula
 from tickwise.torch_private import schema
 
 _REARRANGING = """alias clone constant_pad_nd contiguous div gather masked_fill pad permute reshape
@@ -112,8 +112,9 @@ class Steps:
             if schema(step.target) is None:
                 raise NoFormula
             args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), value)
-            given = named_arguments(step.target, args, kwargs)  # type: ignore[arg-type]
-            found[step] = formulas.of_op(step.target, given, *form(step), self.example_total)
+            given = named_arguments(step.target, args, kwargs)
+            with or_no_formula():
+                found[step] = formulas.of_op(step.target, given, *form(step), self.example_total)
         return formulas.of_constant(value(self.node))
 
     def mask(self) -> PairMask:

@@ -43,10 +43,10 @@ def rehearsal(model: Any, is_short: bool = True) -> Iterator[None]:
     own = [vars(module) for module in model.modules()]
     containers = [*own, *(v for each in own for v in each.values() if isinstance(v, list | dict))]
     saved = [(container, copy.copy(container)) for container in containers]
-    for container in (each for each in containers if isinstance(each, dict)):
-        for name, x in container.items():
+    for named in (each for each in containers if isinstance(each, dict)):
+        for name, x in named.items():
             if type(x) is torch.Tensor and x.numel() <= _LARGEST_STATE and not x.requires_grad:
-                container[name] = x.clone()  # it may be written to
+                named[name] = x.clone()  # it may be written to
     uses_onednn = torch.backends.mkldnn.enabled and not is_short
     try:
         with (

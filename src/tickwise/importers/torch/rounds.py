@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tickwise.importers.torch.blame import is_users
 from tickwise.importers.torch.pinning import shadowing
 from tickwise.importers.torch.rehearsal import rehearsal
 
@@ -20,8 +21,8 @@ _MOVES = "add radd sub rsub".split()
 
 
 class _Loops:
-    def __init__(self, namespaces: Collection[dict[str, Any]], steps: Collection[int]) -> None:
-        self.namespaces, self.steps = namespaces, steps
+    def __init__(self, steps: Collection[int]) -> None:
+        self.steps = steps
         self.stop: int | None = None  # of the loop that is running
         self.counts = False
         methods = {f"__{name}__": self._using(name) for name in _USES}
@@ -30,9 +31,9 @@ class _Loops:
 
     def _using(self, name: str) -> Any:
         def method(position: int, *other: Any) -> Any:
-            is_users = any(sys._getframe(1).f_globals is names for names in self.namespaces)
+            is_read = is_users(sys._getframe(1).f_code.co_filename)
             is_end = any(isinstance(x, self.position) or x == self.stop for x in other)
-            self.counts |= is_users and not (is_end and name in _COMPARISONS)
+            self.counts |= is_read and not (is_end and name in _COMPARISONS)
             return getattr(int, f"__{name}__")(position, *other)
 
         return method
@@ -69,7 +70,7 @@ def rounds_are_alike(
     steps: Collection[int],
 ) -> bool:
     """The inputs are long enough for several rounds of the loops that have these steps."""
-    loops = _Loops(namespaces, steps)
+    loops = _Loops(steps)
     try:
         with rehearsal(model), shadowing(namespaces, {"range": loops.range, "len": loops.len}):
             model(*inputs)

@@ -205,7 +205,7 @@ def _inner_axis(result: Term, operand: Any, axis: int) -> int | None:
         return inner if inner >= 0 and operand.shape[inner] != 1 else None
     if result.name == "transpose" and is_first:
         a, b = (each % rank for each in result.operands[1:])
-        return {a: b, b: a}.get(axis, axis)
+        return int({a: b, b: a}.get(axis, axis))
     if result.name == "permute" and is_first:
         return int(result.operands[1][axis] % rank)
     return axis if result.name == "linear" and is_first and axis < rank - 1 else None

@@ -85,7 +85,7 @@ class Tracer:
             try:
                 return self._once(example, answers, most_calls, rounds)
             except Failed as failure:
-                names = failure.pin and failure.pin.namespace
+                names = failure.pin.namespace if failure.pin else None
                 if names is None or id(names) in self._namespaces:
                     raise
                 self._namespaces[id(names)] = names
@@ -93,7 +93,8 @@ class Tracer:
                 answers.asked.clear()
 
     def _once(self, example: Example, answers: Answers, most_calls: float, rounds: int) -> Capture:
-        model, shapes = self.model, torch.export.ShapesCollection()
+        model = self.model
+        shapes: Any = torch.export.ShapesCollection()
         inputs = tuple(x.clone() for x in example.tensors)
         for x, axis in zip(inputs, example.time_axes, strict=True):
             if axis is not None:

@@ -75,21 +75,23 @@ def _of_sum(total: Sum) -> Range:
     corners: list[tuple[Size, int]] = [(offset, 1)]  # a value, and the least T at which it exists
     paired = {x.after: x for x in factors if x.after is not None}
     for x in factors.keys() - paired.keys():
-        last, least = x.size - 1, x.gap + 1
+        last = x.size - 1
         spots = [(x.gap, 0), (last, 0), (last, last - x.gap)] if x.after else [(0, 0), (last, 0)]
-        first = length.shortest_total(x.size, least) if length.rate(x.size) > 0 else 1  # type: ignore[arg-type]
+        first = 1
+        if isinstance(x.size, Length) and x.size.rate > 0:
+            first = length.shortest_total(x.size, x.gap + 1)
         other = factors.get(x.after, 0) if x.after else 0
         moves = [own * factors[x] + earlier * other for own, earlier in spots]
         corners = [(at + move, max(start, first)) for at, start in corners for move in moves]
     least, most = zip(*(_range_from(*corner) for corner in corners), strict=True)
     low, high = low + _share(min(least), scale), high + _share(max(most), scale)
     return (
-        math.ceil(low) if low > -math.inf else low,
-        math.floor(high) if high < math.inf else high,
+        math.ceil(low) if low > -math.inf else -math.inf,
+        math.floor(high) if high < math.inf else math.inf,
     )
 
 
-def _share(value: float, scale: int) -> Fraction | float:
+def _share(value: Fraction | float, scale: int) -> Fraction | float:
     return Fraction(value) / scale if math.isfinite(value) else value
 
 
@@ -110,7 +112,7 @@ def _as_line(total: Sum) -> tuple[dict[Variable, int], Size, int, tuple[Fraction
     error: list[Fraction | float] = [Fraction(0), Fraction(0)]
 
     def widen(ends: tuple[Fraction | float, ...], by: Fraction) -> None:
-        for at, end in enumerate(sorted(_share(end, 1) * by for end in ends)):  # type: ignore[arg-type]
+        for at, end in enumerate(sorted(_share(end, 1) * by for end in ends)):
             error[at] += end
 
     def add(part: Sum, weight: Fraction) -> None:
@@ -153,10 +155,12 @@ def drift(term: Term | Atom) -> Drift:
     match term:
         case Variable():
             return Drift(Fraction(isinstance(term.size, Length)))
-        case Sum(parts) if all(isinstance(n, int) for n in term.numbers) and None not in paces:
-            return Drift(sum((drift(x).pace * n for x, n in parts), Fraction(0)), period)  # type: ignore[operator, misc]
-        case Floor(_, int(bottom)):
-            pace = paces[0] / bottom  # type: ignore[operator]
+        case Sum(parts) if all(isinstance(n, int) for n in term.numbers):
+            return Drift(
+                sum((_pace(x) * length.value_at(n, 1) for x, n in parts), Fraction(0)), period
+            )
+        case Floor(top, int(bottom)):
+            pace = _pace(top) / bottom
             return Drift(pace, math.lcm(period, pace.denominator))
         case Sum() | Floor():
             raise NoFormula
@@ -172,6 +176,12 @@ def drift(term: Term | Atom) -> Drift:
     if not is_linear or (isinstance(term, Apply) and term.is_whole):
         raise NoFormula
     return Drift(None, period)
+
+
+def _pace(term: Term | Atom) -> Fraction:
+    if (pace := drift(term).pace) is None:
+        raise NoFormula
+    return pace
 
 
 def largest_constant(term: Term | Atom) -> int:

@@ -14,7 +14,15 @@ from tickwise.ir import BOOL, Length, Size, length
 from tickwise.ops.positions import algebra
 from tickwise.ops.positions.algebra import FALSE, TRUE, at_least_0, choice
 from tickwise.ops.positions.facts import bounds
-from tickwise.ops.positions.terms import NoFormula, Sum, Term, Variable, known, number
+from tickwise.ops.positions.terms import (
+    NoFormula,
+    Sum,
+    Term,
+    Variable,
+    known,
+    number,
+    or_no_formula,
+)
 
 Index: TypeAlias = tuple[Sum, ...]
 _LOGIC = {"and": algebra.both, "or": algebra.either}
@@ -22,8 +30,9 @@ _LOGIC = {"and": algebra.both, "or": algebra.either}
 
 class Formula:
     def __init__(self, shape: Sequence[Size], dtype: Any, at: Callable[[Index], Term]) -> None:
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        self.at = functools.cache(at)  # it may raise `NoFormula`
+        self.shape = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.at = functools.cache(or_no_formula()(at))
         self.flat = self  # the same entries in row-major order, before any reshape
 
     @property

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,6 +15,15 @@ from tickwise.ir import Length, Size
 
 class NoFormula(Exception):
     """Some step has no exact form here."""
+
+
+@contextlib.contextmanager
+def or_no_formula() -> Iterator[None]:
+    """A step can fail in any way, as when a table ends or a file is wrong. That proves nothing."""
+    try:
+        yield
+    except Exception as cause:
+        raise NoFormula from cause
 
 
 @dataclass(frozen=True)
@@ -146,7 +156,7 @@ def evaluate(term: Term, at: Mapping[Variable, np.ndarray]) -> np.ndarray:
                 return function(*(np.asarray(value(x)) for x in operands))
         return at[term] if isinstance(term, Variable) else term
 
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), or_no_formula():
         return np.asarray(value(term))
 
 

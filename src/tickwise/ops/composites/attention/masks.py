@@ -79,7 +79,9 @@ def uniform_value(mask: PairMask, frames: Length) -> Any:
     try:
         return formula.only_value(mask.formula())
     except NoFormula:
-        seen: set[Any] = set()
+        if frames.settled + frames.period > _TRIED_TOTALS:
+            return None
+    seen: set[Any] = set()
     for total in range(length.shortest_total(frames, 1), _TRIED_TOTALS + 1):
         try:
             seen.update(np.unique(mask.at(total)).tolist())

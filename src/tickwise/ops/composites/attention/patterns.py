@@ -18,7 +18,7 @@ from tickwise.ops.positions.facts import bounds, drift
 from tickwise.ops.positions.formula import pair_at
 from tickwise.ops.positions.terms import NoFormula, Variable, evaluate
 
-_DISTANCES = [2**power for power in range(3, 21)]  # at which a window may have ended
+_DISTANCES = [1 << power for power in range(3, 21)]  # at which a window may have ended
 _WIDEST_WINDOW = 1 << 14  # for a wider one, `max_length` bounds the state
 _FAR = 4096
 _SAMPLED_FRAMES, _MOST_SAMPLED_FRAMES = 2048, 10_000

@@ -99,7 +99,7 @@ def take_resampled(x: Array, axis: int, index: PairMask, count: Size) -> Array:
     size, factor = x.frames, length.rate(count) / x.frames.rate
     if factor <= 0:
         raise _irregular()
-    long = index.total_to_try(size, _LEAST_TRIED, int(_MOST_TRIED / max(factor, 1)))
+    long = index.total_to_try(size, _LEAST_TRIED, int(_MOST_TRIED / max(float(factor), 1)))
     sources = index.at(long).ravel()
     middle = np.arange(len(sources) // 4, len(sources) // 2 + 1)
     first, shift = int(sources[0]), shift_of(sources[middle], middle, factor)
