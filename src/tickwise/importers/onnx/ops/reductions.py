@@ -130,7 +130,8 @@ def batch_norm(call: Call) -> Array:
 @lowers("InstanceNormalization")
 def instance_norm(call: Call) -> Array:
     x = call.array(0, 3)
-    return r.instance_norm(x, *_per_channel(call, x, 2), None, None, True, 0, call["epsilon"])
+    weight, bias = _per_channel(call, x, 2)
+    return r.instance_norm(x, weight, bias, None, None, True, 0, call["epsilon"])
 
 
 @lowers("GroupNormalization")

@@ -156,7 +156,8 @@ def pad_with(x: Array, axis: int, left: Size, right: Size, value: float) -> Arra
     if not isinstance(value, int) or float(value) == value:
         return pad_axis(x, axis, left, right, float(value))
     inside = along(filled([x.shape[axis]], True, BOOL), axis, x.rank)
-    return where(*(pad_axis(y, axis, left, right, 0.0) for y in (inside, x)), value)
+    inside, x = (pad_axis(y, axis, left, right, 0.0) for y in (inside, x))
+    return where(inside, x, value)
 
 
 def _pad_circular(x: Array, axis: int, left: Size, right: Size) -> Array:
