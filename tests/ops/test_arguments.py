@@ -117,4 +117,4 @@ def test_cdist_keeps_out_of_products_when_told_to():
 def test_a_scale_near_a_fraction_bounds_the_stream():
     model = torch.nn.Upsample(scale_factor=1.00000002)
     program = tw.compile(model, torch.randn(1, 1, 24), backend="torch")
-    assert 2**24 < program.max_length < 1 / 0.00000002
+    assert 2**24 < program._interface.model.limit.total < 1 / 0.00000002

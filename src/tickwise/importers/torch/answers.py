@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from tickwise.importers.torch.blame import is_users, users_frames, users_line
+from tickwise.importers.torch.blame import is_users, users_frames
 
 _MOST_OPEN = 3  # questions in one trace that may go either way
 
@@ -24,6 +24,7 @@ class Question:
     calls: tuple[tuple[Any, int], ...]
     earlier: tuple[bool, ...]
     stack: traceback.StackSummary = field(compare=False)
+    callers: list[int] = field(compare=False)  # the id of each method's object, innermost first
 
 
 @dataclass
@@ -40,15 +41,17 @@ class Answers:
         return len(self.asked) > _MOST_OPEN
 
     @property
-    def place(self) -> str:
-        """Of the last question that was answered with yes, or else of the last."""
+    def deciding(self) -> Question:
+        """The last question that was answered with yes, or else the last."""
         pairs = zip(self.asked, self.given, strict=False)
-        return users_line([self.asked[-1], *(question for question, yes in pairs if yes)][-1].stack)
+        return [self.asked[-1], *(question for question, yes in pairs if yes)][-1]
 
     def next(self) -> bool:
         own = users_frames()
         calls = tuple((f.f_code, f.f_lasti) for f in own)
-        question = Question(calls, tuple(self.given), traceback.extract_stack(own[0], limit=1))
+        callers = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(own[0])]
+        stack = traceback.extract_stack(own[0], limit=1)
+        question = Question(calls, tuple(self.given), stack, callers)
         if question in self.forced:
             return self.forced[question]
         self.asked.append(question)

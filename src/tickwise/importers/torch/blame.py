@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -63,12 +63,16 @@ def user_line(node: torch.fx.Node) -> str:
     return next((_describe(*frame) for frame in reversed(frames) if is_users(frame[0])), "")
 
 
-def failure(model: torch.nn.Module, cause: Exception) -> CaptureError:
+def innermost_layer(model: torch.nn.Module, callers: Iterable[int]) -> str:
+    """The path of the first of these objects, given by id, that is a part of the model."""
     paths = {id(module): path for path, module in model.named_modules()}
-    place = type(model).__name__
-    users = ""
-    for frame, number in traceback.walk_tb(cause.__traceback__):
-        place = paths.get(id(frame.f_locals.get("self"))) or place
+    return next(filter(None, map(paths.get, callers)), type(model).__name__)
+
+
+def failure(model: torch.nn.Module, cause: Exception) -> CaptureError:
+    frames, users = [*traceback.walk_tb(cause.__traceback__)], ""
+    place = innermost_layer(model, (id(frame.f_locals.get("self")) for frame, _ in frames[::-1]))
+    for frame, number in frames:
         if is_users(frame.f_code.co_filename):
             code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
             users = _describe(frame.f_code.co_filename, number, code)

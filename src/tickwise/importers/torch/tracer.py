@@ -50,7 +50,8 @@ class Tracer:
         first = paths[0][0]
         for other, answers in paths:
             if other is None or (first is not other and not _same(first, other)):
-                error = blame.decides_on_values(self.name, answers.place)
+                layer = blame.innermost_layer(self.model, answers.deciding.callers)
+                error = blame.decides_on_values(layer, blame.users_line(answers.deciding.stack))
                 raise Failed(error, [Guard.only(example.total)], None)
         assert first is not None
         return dataclasses.replace(first, seen=[g for x, _ in paths if x for g in x.seen])
