@@ -213,3 +213,25 @@ def test_a_size_that_floats_round_is_right_or_refused():
     with pytest.raises(tw.Unsupported, match=r"size in floats.*integers"):
         compiled(frames(lambda n: int(n / 16000 * 100)), x)
     assert longest(compiled(frames(lambda n: int(n / 320 * 2)), x)) is None
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x * (5000 // x.shape[-1]), lambda x: x + 100 % x.shape[-1]]
+)
+def test_a_number_that_only_settles_for_long_inputs_is_refused(function):
+    with pytest.raises(tw.CaptureError, match="divide by the length"):
+        compiled(function)
+
+
+def test_a_number_that_has_settled_by_the_example_needs_that_length():
+    program = assert_streams(lambda x: F.pad(x, (0, 20 // x.shape[-1])), X, "torch", lengths=[21])
+    with pytest.raises(tw.BadInput, match="at least 21 frames"):
+        program(X[..., :20])
+
+
+def test_a_branch_on_a_quotient_of_the_length_is_found_exactly():
+    def scaled(x):
+        return x * 2 if 100_000 // x.shape[-1] > 3 else x + 0
+
+    with pytest.raises(tw.CaptureError, match="another path for 25001 frames"):
+        compiled(scaled, max_length=30_000)

@@ -101,9 +101,10 @@ def _proved(traced: Capture, tracer: Tracer | None, total: int, max_total: int |
         raise
     prover = Prover(traced, tracer, total, [y.frames or 0 for y in imported.graph.outputs])
     limit, shortest = prover.limit(imported.limit, max_total), prover.shortest()
+    needs = shortest + imported.requirements
     return dataclasses.replace(
         imported,
-        requirements=shortest + imported.requirements,
+        requirements=needs + prover.settled(needs),
         limit=limit,
         turning_points=tuple(prover.visited),
     )

@@ -11,7 +11,7 @@ import numpy as np
 import sympy
 
 from tickwise.errors import Refusal
-from tickwise.importers.torch.symbols import as_ratio, on_arrays
+from tickwise.importers.torch.symbols import SETTLED, as_ratio, may_vary_early, on_arrays
 from tickwise.ir import TIME, Length, Size, length
 
 _LONGEST_RUN = 1 << 20  # of lengths that are tried one by one
@@ -87,6 +87,8 @@ def deciding(guards: Sequence[Guard], around: int) -> np.ndarray:
         (1, max(settled + 2 * period, horizon(guards) or 4096)),
         (around, around + 2 * period),
     ]
+    if any(guard.is_branch and may_vary_early(guard.condition) for guard in guards):
+        runs.append((1, SETTLED))
     for size in (size for size in sizes if size.rate):
         late = np.arange(size.settled, size.settled + size.period)
         zeros = late - length.values(size, late) / float(size.rate)

@@ -13,16 +13,18 @@ import numpy as np
 import torch
 from torch.export.graph_signature import OutputKind
 
-from tickwise.errors import CaptureError
-from tickwise.importers.torch.blame import LENGTH_FIX
+from tickwise.errors import CaptureError, Refusal
+from tickwise.importers.torch.blame import LENGTH_FIX, user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
 from tickwise.importers.torch.pinning import MOST_ROUNDS
 from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.importers.torch.sameness import compute_the_same
+from tickwise.importers.torch.symbols import SETTLED, as_size, may_vary_early, on_arrays
 from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir import TIME, Size, length
 from tickwise.ir.model import Limit, Requirement, leaves
+from tickwise.torch_private import expression
 
 _MOST_PROBED_ELEMENTS = 1 << 23
 _MOST_TRACES = 12  # on each side of the example
@@ -93,6 +95,32 @@ class Prover:
         frames, where = (wrong + 1) * traced.example.rates[0], f" at {line}" * bool(line)
         need = f"at least {frames} frames: it treats shorter inputs differently{where}"
         return (Requirement(TIME - wrong - 1, traced.name, need),)
+
+    def settled(self, needs: Sequence[Requirement]) -> tuple[Requirement, ...]:
+        """Where a size such as `20 // n` is only fixed for long inputs, the need for such a one."""
+        traced, found = self.traced, []
+        sizes = {expression(n.meta["val"]): n for n in traced.needed if traced.is_size(n)}
+        for expr in filter(may_vary_early, sizes):
+            totals = np.arange(1, SETTLED)
+            for need in needs:
+                totals = totals[length.values(need.slack, totals) >= 0]
+            try:
+                real = on_arrays(expr, traced.symbols, totals)
+                assumed = length.values(as_size(expr, traced.symbols), totals)
+            except (Refusal, KeyError):  # then nothing was assumed
+                continue
+            wrong = int(totals[np.isfinite(real) & (real != assumed)].max(initial=0))
+            where = f" at {line}" if (line := user_line(sizes[expr])) else ""
+            if wrong >= self.example_total:
+                raise CaptureError(
+                    f"{traced.name} computes a number that neither is fixed nor follows time"
+                    f"{where} ({expr}). Fix: use a constant, and do not divide by the length."
+                )
+            text = (
+                f"at least {(wrong + 1) * traced.example.rates[0]} frames: it divides by the length"
+            )
+            found += [Requirement(TIME - wrong - 1, traced.name, text + where)] * bool(wrong)
+        return tuple(found)
 
     def _next(self, guards: Region, longer: bool) -> int | None:
         """The length nearest to the traced one that nothing covers yet."""

@@ -14,8 +14,11 @@ from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import Length, Size, length
 from tickwise.ops.builder import current_if_any
 
+SETTLED = 1 << 20
 _MOST_TRIED = 1 << 22
 _ROUNDING = ("FloorToInt", "CeilToInt", "TruncToInt", "floor", "ceiling")
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv")
+_EXACT = ("Add", "Mul", "Max", "Min", "ToFloat", "Identity", *_ROUNDING, *_DIVISIONS)
 _ON_ARRAYS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -105,6 +108,8 @@ def as_ratio(expr: Any, symbols: Mapping[Any, Size]) -> tuple[Size, int]:
             return functools.reduce(length.maximum, parts), scale
         case ("Min", _):
             return functools.reduce(length.minimum, parts), scale
+        case ("FloorDiv" | "CleanDiv" | "Mod" | "PythonMod", [_, 0]):
+            raise _not_a_length(expr)
         case ("FloorDiv" | "CleanDiv", [a, int(b)]):
             return a // b, 1
         case ("Mod" | "PythonMod", [a, int(b)]):
@@ -163,9 +168,20 @@ def _check_rounding(expr: Any, symbols: Mapping[Any, Size], top: Size, bottom: i
         builder.bound_total(period * rounds, f"{builder.source} computes a size in floats")
 
 
+def may_vary_early(expr: Any) -> bool:
+    """Whether `as_ratio` may only be right for it from `SETTLED` on."""
+    parts = (part for part in sympy.preorder_traversal(expr) if part.free_symbols)
+    return any(
+        type(part).__name__ not in _EXACT
+        or (type(part).__name__ in _DIVISIONS and not part.args[1].is_number)
+        for part in parts
+        if part.args and isinstance(part, sympy.Expr)
+    )
+
+
 def _as_constant(expr: Any, symbols: Mapping[Any, Size]) -> int:
     """Export can leave a fixed size in disguise, such as `T // (T // 2)` after a reshape."""
-    totals = np.concatenate([np.arange(4096) + 2**power for power in (20, 24)])
+    totals = np.concatenate([np.arange(4096) + start for start in (SETTLED, 1 << 24, 1 << 40)])
     try:
         found = np.unique(on_arrays(expr, symbols, totals))
     except KeyError:
