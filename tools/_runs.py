@@ -3,6 +3,7 @@
 import argparse
 import collections
 import faulthandler
+import gc
 import itertools
 import sys
 import tempfile
@@ -48,6 +49,8 @@ def _run(outcomes, seeds):
     faulthandler.enable()
     if torch := sys.modules.get("torch"):  # not imported here: it cannot run under the sanitizers
         torch.set_num_threads(1)
+    gc.freeze()  # tracing makes many objects, and each collection would walk all of torch
+    gc.set_threshold(50_000)
     counts = collections.Counter(seeds=0, failed=0)
     for seed in seeds:
         print(seed, end="\r", file=sys.stderr, flush=True)  # so that a crash leaves its seed

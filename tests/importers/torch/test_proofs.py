@@ -110,7 +110,14 @@ GAINS = {
 
 
 def test_a_loop_over_blocks_takes_an_example_of_many():
-    model, x = in_blocks(lambda *_: 3), torch.randn(130, 1, 2)
+    def forward(x, rnn):
+        parts, state = [], None
+        for start in range(0, x.shape[0], 20):
+            y, state = rnn(x[start : start + 20].tanh(), state)
+            parts.append(3 * y)
+        return torch.cat(parts, dim=0)
+
+    model, x = Apply(forward, nn.LSTM(2, 3)).eval(), torch.randn(130, 1, 2)
     assert longest(assert_streams(model, x, "torch", time_dim=0)) is None
 
 
@@ -118,6 +125,102 @@ def test_a_loop_over_blocks_takes_an_example_of_many():
 def test_a_loop_that_can_count_its_rounds_ends_where_it_was_traced(name):
     program = tw.compile(in_blocks(GAINS[name]), torch.randn(9, 1, 2), time_dim=0, backend="torch")
     assert 40 < longest(program) <= 60
+
+
+def blocks(x):
+    return [x[..., at : at + 100].tanh() for at in range(0, x.shape[-1], 100)]
+
+
+def drops_old_blocks(x):
+    parts = []
+    for at in range(0, x.shape[-1], 100):
+        parts.append(x[..., at : at + 100].tanh())
+    return torch.cat(parts[-8:], -1)
+
+
+def counts_its_blocks(x):
+    parts = [x[..., at : at + 100].tanh() for at in range(0, x.shape[-1], 100)]
+    return torch.cat(parts, -1) * (2 if len(parts) > 5 else 1)
+
+
+def numbers_its_blocks(x):
+    starts = enumerate(range(0, x.shape[-1], 100))
+    return torch.cat([x[..., at : at + 100] * (2 if k > 700 else 1) for k, at in starts], -1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        drops_old_blocks,
+        counts_its_blocks,
+        numbers_its_blocks,
+        lambda x: torch.cat(blocks(x)[:9], -1),
+    ],
+)
+def test_blocks_that_are_not_just_joined_end_the_stream(function):
+    assert longest(compiled(function)) == 300
+
+
+def test_blocks_that_a_comprehension_joins_need_no_bound():
+    def forward(x):
+        return torch.cat([x[..., at : at + 100].tanh() for at in range(0, x.shape[-1], 100)], -1)
+
+    assert longest(compiled(forward)) is None
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda y: F.dropout(y, 0.1, training=False),
+        lambda y: torch.dropout(y, 0.0, True),
+        lambda y: torch.einsum("...ct->...tc", y),
+        lambda y: y.unsafe_chunk(3, 1)[1],
+        lambda y: y.data,
+    ],
+)
+def test_a_write_to_an_alias_counts(alias):
+    def forward(x):
+        alias(y := 2 * x).clamp_(-10, 10)
+        return y
+
+    assert_equal(compiled(forward)(20 * X), forward(20 * X))
+
+
+def test_a_write_through_a_mask_streams():
+    def forward(x):
+        y = 2 * x
+        y[y < 0] = 0
+        y[y.sum(1, keepdim=True).expand_as(y) > 3] = 1.5
+        return y
+
+    assert_streams(forward, X, "torch")
+
+
+def test_the_path_that_is_traced_is_the_one_that_runs():
+    def clipped(x):
+        return x + 0 if torch.compiler.is_exporting() else x.clamp(-10, 10)
+
+    def normalised(x):
+        is_loud = not torch.compiler.is_compiling() and x.abs().max() > 10
+        return x / x.abs().max() if is_loud else x + 0
+
+    assert_equal(compiled(clipped)(20 * X), clipped(20 * X))
+    with pytest.raises(tw.CaptureError, match="tensor's values") as refusal:
+        compiled(normalised)
+    assert type(refusal.value) is tw.CaptureError
+
+
+def test_a_path_for_exporting_serves_where_the_other_cannot_be_traced():
+    def forward(x):
+        return x.tanh() if torch.compiler.is_exporting() else torch.from_numpy(x.numpy()).tanh()
+
+    assert_streams(forward, X, "torch")
+
+
+def test_a_bare_squeeze_needs_two_frames_if_axes_are_named_later():
+    program = compiled(lambda x: x.mT.squeeze().cumsum(0).reshape(1, -1, 3).mT)
+    with pytest.raises(tw.BadInput, match="drops the time axis"):
+        program(X[..., :1])
 
 
 def rescales_on_failure(x):

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tickwise.errors import Error
-from tickwise.importers.torch.blame import frozen_length
+from tickwise.errors import CaptureError, Error
+from tickwise.importers.torch.blame import Decides, frozen_length
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.conditions import inside
+from tickwise.importers.torch.disguise import Disguise
 from tickwise.importers.torch.example import Example
 from tickwise.importers.torch.guards import Branches, Prover
 from tickwise.importers.torch.lower import lower
@@ -28,18 +29,35 @@ def import_model(
 ) -> Model:
     with torch.no_grad(), torch.random.fork_rng([]):
         inputs = Example.of(model, example, time_dim)
-        max_total = max_length and max_length // inputs.rates[0]
-        if not isinstance(model, torch.nn.Module):
-            return _proved(of_exported(model, inputs), None, inputs.total, max_total)
-        tracer, errors = Tracer(model), []
-        for traced in _candidates(tracer, inputs):
-            try:
-                return _proved(traced, tracer, inputs.total, max_total)
-            except Error as error:
-                errors.append(error)
-                if not (isinstance(error, Branches) or traced.frozen):
-                    break
-        raise errors[0]
+        try:
+            return _import(model, inputs, max_length and max_length // inputs.rates[0])
+        except Decides as error:
+            raise CaptureError(*error.args) from error.__cause__
+
+
+def _import(model: Any, inputs: Example, max_total: int | None) -> Model:
+    if not isinstance(model, torch.nn.Module):
+        return _proved(of_exported(model, inputs), None, inputs.total, max_total)
+    disguise = Disguise()
+    try:
+        with disguise.worn():
+            return _import_module(model, inputs, max_total)
+    except Error as error:  # a path for exporting may be there because the other cannot be traced
+        if not disguise.was_asked or isinstance(error, Decides):
+            raise
+    return _import_module(model, inputs, max_total)
+
+
+def _import_module(model: torch.nn.Module, inputs: Example, max_total: int | None) -> Model:
+    tracer, errors = Tracer(model), []
+    for traced in _candidates(tracer, inputs):
+        try:
+            return _proved(traced, tracer, inputs.total, max_total)
+        except Error as error:
+            errors.append(error)
+            if not (isinstance(error, Branches) or traced.frozen):
+                break
+    raise errors[0]
 
 
 def _candidates(tracer: Tracer, example: Example) -> Iterator[Capture]:

@@ -14,7 +14,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError, Refusal
-from tickwise.importers.torch.blame import LENGTH_FIX, user_line
+from tickwise.importers.torch.blame import LENGTH_FIX, Decides, user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
 from tickwise.importers.torch.pinning import MOST_ROUNDS
@@ -29,9 +29,10 @@ from tickwise.torch_private import expression
 _MOST_PROBED_ELEMENTS = 1 << 23
 _MOST_TRACES = 12  # on each side of the example
 _MOST_RUNS = 200
+_CACHE_HINT = " (if that is a cache that grows, compile a model that has not been called yet)"
 
 
-class Branches(CaptureError):
+class Branches(Decides):
     """The trace of another example may yet hold for all lengths."""
 
 
@@ -61,6 +62,10 @@ class Prover:
             limit = Limit(max(end, own), f"{traced.name} may take another path for longer inputs")
         while (total := self._next(traced.guards, longer=True)) is not None:
             if limit is not None and total > limit.total:
+                if total == limit.total + 1 and any(g.is_branch for g in self._broken(total)):
+                    return Limit(
+                        limit.total, limit.cause + _CACHE_HINT * (total != (max_total or 0) + 1)
+                    )
                 break
             guard = self._broken(total)[0]
             if total > affordable or len(self.visited) > _MOST_RUNS:
@@ -218,9 +223,12 @@ class Prover:
 
     def _branches(self, total: int, line: str) -> Branches:
         example, where = self.traced.example, f" at {line}" * bool(line)
+        bound = f". Or pass max_length={(total - 1) * example.rates[0]}" * (
+            total > self.example_total
+        )
         return Branches(
             f"{self.traced.name} takes another path for {total * example.rates[0]} frames than "
-            f"for {example.total * example.rates[0]}{where}. Fix: {LENGTH_FIX}."
+            f"for {example.total * example.rates[0]}{where}. Fix: {LENGTH_FIX}{bound}."
         )
 
 

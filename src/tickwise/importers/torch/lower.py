@@ -157,7 +157,13 @@ class _Lowering:
         elif node not in self.reads_data and self.has_two_time_axes(example):
             self.values[node] = self.steps(node).mask()
         else:
-            self.values[node] = _like_offline(self.call(node, name, example), example)
+            self.values[node] = y = _like_offline(self.call(node, name, example), example)
+            if name == "squeeze" and len(node.args) == 1 and _axes_matter(node):
+                self.require_two_frames(y)
+
+    def require_two_frames(self, y: Any) -> None:
+        if isinstance(y, Array) and y.time_axis is not None:
+            self.builder.require(y.frames - 2, "two frames, or `squeeze()` drops the time axis")
 
     def check_causal(self, node: Node) -> None:
         if node in self.known:
@@ -306,6 +312,18 @@ def _may_be_joined(node: Node, frames: FirstFrames) -> bool:
     """A last frame that extends nothing is blamed where it is taken, not where it is used."""
     uses = {aten.op_name(user.target) for user in node.users}
     return not isinstance(frames, LastFrame) or bool(uses & {"cat", "concat", "repeat", "expand"})
+
+
+def _axes_matter(node: Node) -> bool:
+    """Whether an op that follows names an axis."""
+    later = [*node.users]
+    for user in later:
+        if any(
+            spec.name.startswith("dim") for spec in getattr(schema(user.target), "arguments", ())
+        ):
+            return True
+        later += [each for each in user.users if each not in later]
+    return False
 
 
 def _is_marker(node: Node) -> bool:

@@ -1,9 +1,10 @@
 """Whether a loop over blocks of frames can tell its rounds apart.
 
 If it cannot, every further round repeats those that were traced. It can by computing with where a
-block starts, by a counter, or by the length of a list.
+block starts, by a counter, or by doing more with the list of its results than to join them.
 """
 
+import collections
 import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 
 from tickwise.importers.torch.blame import is_users
+from tickwise.importers.torch.collected import Loop
 from tickwise.importers.torch.pinning import shadowing
 from tickwise.importers.torch.rehearsal import rehearsal
 
 _COMPARISONS = "eq ne lt le gt ge".split()
 _USES = [*_COMPARISONS, *"bool float mul rmul truediv floordiv mod divmod pow and rshift".split()]
+_CONTAINERS = (list, tuple, dict, set, collections.deque)
 _MOVES = "add radd sub rsub".split()
 
 
@@ -45,22 +48,25 @@ class _Loops:
 
         return method
 
-    def len(self, x: Any) -> int:
-        self.counts |= self.stop is not None and isinstance(x, list)
-        return len(x)
-
     def range(self, *args: Any) -> Iterable[int]:
         is_blocks = len(args) == 3 and args[2] in self.steps
-        return self._rounds(range(*args), sys._getframe(1)) if is_blocks else range(*args)
+        if not is_blocks:
+            return range(*args)
+        return self._rounds(range(*args), frame := sys._getframe(1), Loop(frame))
 
-    def _rounds(self, starts: Any, frame: Any) -> Iterator[int]:
-        self.stop, numbers = starts.stop, []
+    def _rounds(self, starts: Any, frame: Any, loop: Loop) -> Iterator[int]:
+        self.stop, numbers, sizes = starts.stop, [], []
         for start in starts:
             yield self.position(start)
-            numbers.append({k: v for k, v in frame.f_locals.items() if type(v) in (int, float)})
+            own = frame.f_locals.items()
+            numbers.append({k: v for k, v in own if type(v) in (int, float, bool, str)})
+            sizes.append({(k, len(v)) for k, v in own if isinstance(v, _CONTAINERS)})
         self.stop = None
         # The first round starts things off, and the last may be short.
         self.counts |= any(a != b for a, b in itertools.pairwise(numbers[1:-1]))
+        growing = {name for a, b in itertools.pairwise(sizes) for name, _ in a ^ b}
+        tensors = [k for k, v in frame.f_locals.items() if isinstance(v, torch.Tensor)]
+        self.counts |= not loop.only_joins(growing, tensors)
 
 
 def rounds_are_alike(
@@ -72,7 +78,7 @@ def rounds_are_alike(
     """The inputs are long enough for several rounds of the loops that have these steps."""
     loops = _Loops(steps)
     try:
-        with rehearsal(model), shadowing(namespaces, {"range": loops.range, "len": loops.len}):
+        with rehearsal(model), shadowing(namespaces, {"range": loops.range}):
             model(*inputs)
     except Exception:  # user code can raise anything
         return False

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tickwise.ir import Window
+from tickwise.ops.composites.products.linear import subscripts
 from tickwise.ops.composites.sliding.pooling import pool_padding
 from tickwise.torch_private import is_known
 
@@ -192,6 +193,35 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 _ISTFT_ARGUMENTS = """n_fft hop_length win_length window center normalized onesided length
     return_complex"""
+
+
+def _dropout(
+    drop: Callable[..., Tensor], input: Tensor, p: float = 0.5, *rest: Any, **named: Any
+) -> Tensor:
+    """Where nothing is dropped it returns its input, and a write to one must reach the other."""
+    is_training = [*rest[:1], named.get("training", named.get("train", True))][0]
+    return drop(input, p, *rest, **named) if is_training and p else input
+
+
+def _einsum(*args: Any) -> Tensor:
+    """Likewise, where it only reorders axes it gives a view."""
+    equation, x, *others = args
+    x, *others = x if isinstance(x, list | tuple) and not others else (x, *others)
+    if isinstance(equation, str) and not others:
+        (letters,), wanted = subscripts(equation, [x.ndim])
+        if sorted(letters) == sorted(wanted):
+            return x.permute([letters.index(letter) for letter in wanted])  # type: ignore[no-any-return]
+    return torch.einsum(*args)
+
+
+def _setitem(x: Tensor, index: Any, value: Any) -> None:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0
+    if is_mask and type(value) in (int, float, bool):
+        x.masked_fill_(index[(..., *[None] * (x.ndim - index.ndim))], value)
+    else:
+        x[index] = value
+
+
 _POOL_ARGUMENTS = {
     "max": "kernel_size stride padding dilation ceil_mode",
     "avg": "kernel_size stride padding ceil_mode count_include_pad divisor_override",
@@ -202,6 +232,15 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: _attention,
     F.lp_pool1d: _lp_pool1d,
     Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
+    vars(Tensor.__base__)["data"].__get__: Tensor.detach,
+    torch.einsum: _einsum,
+    **{drop: functools.partial(_dropout, drop) for drop in (F.dropout, torch.dropout)},
+    **{
+        getattr(space, f"unsafe_{name}"): getattr(space, name)
+        for space in (torch, Tensor)
+        for name in ("chunk", "split", "split_with_sizes")
+    },
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _as_strided),
     **{
         getattr(torch, kind): functools.partial(_whole_recurrence, kind)
