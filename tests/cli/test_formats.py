@@ -145,12 +145,47 @@ def test_32_bit_samples_keep_all_their_bits(given):
     assert (given(audio(subtype="PCM_32", sound=levels))[0] * 2**31 == levels).all()
 
 
-def ffmpeg(data, arguments, tmp_path):
+def ffmpeg(data, arguments, tmp_path, output="-"):
     if not shutil.which("ffmpeg"):
         pytest.skip("needs ffmpeg")
     (path := tmp_path / "source").write_bytes(data)
-    command = ["ffmpeg", "-v", "error", "-i", path, *arguments.split(), "-"]
+    command = ["ffmpeg", "-v", "error", "-i", path, *arguments.split(), output]
     return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "refusal"),
+    [
+        ("pcm_s24le -f w64", None),
+        ("pcm_mulaw -f w64", None),
+        ("pcm_f32le -f wav", None),
+        ("pcm_f32le -f wav -rf64 always", None),
+        ("pcm_f32le -f caf", None),
+        ("pcm_s16le -f aiff", None),
+        ("pcm_f32be -f au", None),
+        ("pcm_f32le -f ircam", None),
+        ("libgsm_ms -ac 1 -ar 8000 -t 1 -f wav", None),  # an odd number of blocks
+        ("libgsm_ms -ac 1 -ar 8000 -t 1 -f w64", None),
+        ("pcm_f32le -f w64", "extensible W64"),
+        ("pcm_alaw -ar 96000 -f w64", "extensible W64"),
+        ("adpcm_ms -ar 96000 -f w64", "extensible W64"),
+        ("pcm_s16le -f voc", "VOC in several blocks"),
+        ("pcm_mulaw -f voc", "VOC in several blocks"),
+        ("g726le -ac 1 -ar 8000 -f au", "G.721"),
+        ("libmp3lame -f wav", "MP3 in another container"),
+        ("alac -f caf", "rare kind"),
+        ("flac -f ogg", "rare kind"),
+    ],
+)
+def test_what_ffmpeg_writes_is_read_right_or_refused_with_a_way_out(tmp_path, arguments, refusal):
+    ffmpeg(WAV, f"-c:a {arguments}", tmp_path, path := tmp_path / "input")
+    expected = np.frombuffer(ffmpeg(data := path.read_bytes(), "-f f32le", tmp_path), "<f4")
+    if refusal:
+        with pytest.raises(tw.BadInput, match=f"{refusal}.*`ffmpeg -i FILE .* -`") as caught:
+            read(path)
+        advice = str(caught.value).split("FILE")[1].split("-`")[0]
+        path.write_bytes(ffmpeg(data, advice, tmp_path))
+    np.testing.assert_array_equal(read(path)[0].ravel(), expected)
 
 
 @pytest.mark.parametrize("channels", range(3, 9))

@@ -17,7 +17,7 @@ from tickwise.cli.formats import pcm, wav
 from tickwise.cli.formats.signal import Signal, numbered
 from tickwise.errors import BadInput
 
-_CONVERT = "`ffmpeg -i FILE -f wav -` converts what can be read"
+_CONVERT = "`ffmpeg -i FILE -c:a pcm_f32le -f wav -` converts what can be read"
 _UNKNOWN_FRAMES = 2**63 - 1
 _FLAC_WIDTHS = {"PCM_S8": 1, "PCM_16": 2, "PCM_24": 3}
 _OGG_PAGE = struct.Struct("<5xB8x3IB")  # flags, stream, page number, checksum, segments
@@ -29,6 +29,13 @@ _OGG_ORDERS, _ALAC_ORDERS = (
 )
 # libsndfile shortens a stated size to fit the file, and only its log tells.
 _RESIZED = re.compile(r"(?m)^ *(?:FORM|SSND|riff|data|Data Size) *: (\d+) \(should be (\d+)\)")
+# What libsndfile opens and then gets wrong, by its format, subtype and log.
+_MISREAD = {
+    r"(?!MP3)\w+ MPEG": "MP3 in another container, whose length is a guess",
+    r"W64 .*Subformat(?!.*format : pcm)": "extensible W64 that does not hold integer PCM",
+    r"VOC .*multi-segment": "VOC in several blocks",
+    r"\w+ G72": "G.721 or G.723, on which decoders disagree",
+}
 
 
 class _Decoder(soundfile.SoundFile):  # type: ignore[misc]
@@ -91,7 +98,7 @@ def _decoding() -> Iterator[None]:
 
 
 def _stated_frames(sound: _Decoder) -> int | None:
-    """libsndfile reads W64 on into its metadata, and overlooks a few missing bytes of CAF."""
+    """libsndfile reads W64 and GSM on past their end, and overlooks a few missing bytes of CAF."""
     log = sound.extra_info
     for stated, present in (map(int, sizes) for sizes in _RESIZED.findall(log)):
         if not (wav.is_placeholder(stated) or 0 <= present - stated < wav.MOST_PADDING_BYTES):
@@ -100,7 +107,9 @@ def _stated_frames(sound: _Decoder) -> int | None:
     sizes = re.search(r"(?s)(?:Block Align|Bytes / packet) *: ([1-9]\d*).*\ndata : (\d+)\n", log)
     if sizes and sound.format == "CAF":
         return (int(sizes[2]) - 4) // int(sizes[1])
-    if sizes and sound.format == "W64" and not re.search("ADPCM|GSM", sound.subtype):
+    if sizes and sound.subtype == "GSM610":
+        return (int(sizes[2]) - 24 * (sound.format == "W64")) // int(sizes[1]) * 320
+    if sizes and sound.format == "W64" and "ADPCM" not in sound.subtype:
         return min(int(sound.frames), (int(sizes[2]) - 24) // int(sizes[1]))
     return None if sound.frames == _UNKNOWN_FRAMES else int(sound.frames)
 
@@ -116,8 +125,9 @@ def read(file: IO[bytes], stack: contextlib.ExitStack) -> Signal:
         file = stack.enter_context(_piped(file, nbytes))
     with _decoding():
         sound = stack.enter_context(_Decoder(os.dup(file.fileno())))
-    if sound.subtype.startswith("MPEG") and not is_mp3:
-        raise BadInput(f"it is MP3 in another container, whose length is a guess; {_CONVERT}")
+    for pattern, kind in _MISREAD.items():
+        if re.match(pattern, f"{sound.format} {sound.subtype} {sound.extra_info}", re.DOTALL):
+            raise BadInput(f"it is {kind}; {_CONVERT}")
     frames = _stated_frames(sound)
     # Otherwise FLAC is read past its stated end, so that any more of it shows as damage.
     most = (
