@@ -108,7 +108,7 @@ def _stated_frames(sound: _Decoder) -> int | None:
     if sizes and sound.format == "CAF":
         return (int(sizes[2]) - 4) // int(sizes[1])
     if sizes and sound.subtype == "GSM610":
-        return (int(sizes[2]) - 24 * (sound.format == "W64")) // int(sizes[1]) * 320
+        return (int(sizes[2]) - (24 if sound.format == "W64" else 0)) // int(sizes[1]) * 320
     if sizes and sound.format == "W64" and "ADPCM" not in sound.subtype:
         return min(int(sound.frames), (int(sizes[2]) - 24) // int(sizes[1]))
     return None if sound.frames == _UNKNOWN_FRAMES else int(sound.frames)
