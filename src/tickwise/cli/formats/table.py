@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from tickwise.cli.formats import rows
-from tickwise.cli.formats.numbers import Notation, is_number
+from tickwise.cli.formats.numbers import Notation, is_missing, is_number
 from tickwise.cli.formats.rows import Row
 from tickwise.cli.formats.signal import Product, Signal, Warn, Write
-from tickwise.cli.formats.table_layout import Layout, find_layout, has_digit
+from tickwise.cli.formats.table_layout import TOTAL, Layout, find_layout, has_digit
 from tickwise.errors import BadInput
 from tickwise.runtime.explain import printable
 
@@ -80,9 +81,9 @@ def _check_numbered_header(values: Sequence[Row], warn: Warn) -> None:
         warn(doubt)
 
 
-def _values(row: Row, layout: Layout, notation: Notation, takes_all: bool) -> list[float]:
+def _values(layout: Layout, notation: Notation, takes_all: bool, row: Row) -> list[float]:
     line, _, cells, _ = row
-    if len(cells) != len(layout.chosen) or not takes_all:
+    if not (takes_all and len(cells) == len(layout.chosen) == layout.least_width):
         known = layout.chosen if takes_all else range(len(layout.names))
         is_short = len(cells) < layout.least_width
         if is_short or any(cells[i].strip() for i in set(range(len(cells))).difference(known)):
@@ -95,6 +96,8 @@ def _values(row: Row, layout: Layout, notation: Notation, takes_all: bool) -> li
             f"line {line} starts with {cells[0]!r:.40} where the others have a time or a number; "
             "remove it if it is a total or a note"
         )
+    if total := next((cells[i] for i in layout.labels if TOTAL.fullmatch(cells[i])), None):
+        raise BadInput(f"line {line} is labelled {total!r:.40}; remove it, as a total is no frame")
     values = notation.plain([cells[i] for i in layout.chosen]) or []
     for i in () if values else layout.chosen:
         try:
@@ -103,6 +106,21 @@ def _values(row: Row, layout: Layout, notation: Notation, takes_all: bool) -> li
             name = f" ({layout.names[i]:.40})" * bool(layout.names[i])
             raise BadInput(f"line {line}, column {i + 1}{name}: {cells[i]!r:.40} {cause}") from None
     return values
+
+
+def _check_top(values: Sequence[Row], convert: Callable[[Row], list[float]]) -> None:
+    """Settings such as `Gain,2` pass for values, so the true header may be some rows down."""
+    faults: dict[int, BadInput] = {}
+    for at, row in enumerate(values):
+        try:
+            if at == len(faults) or not any(is_number(c) or is_missing(c) for c in row.cells if c):
+                convert(row)
+        except BadInput as fault:
+            faults[row.line] = fault
+    if faults:
+        last = min(faults) if values[-1].line in faults else max(faults)
+        hint = f"If the values start after line {last}, pass --skip-rows {last}"
+        raise BadInput(f"{faults[min(faults)]}. {hint}")
 
 
 def _may_be_a_frame(row: Row, width: int) -> bool:
@@ -131,22 +149,22 @@ def read(file: io.BufferedReader, start: bytes, dialect: Dialect, warn: Warn) ->
         warn(f"column {names[0]!r:.40} is read as a channel; `--columns 2-` leaves it out")
     cells = (row.cells[i] for row in values for i in layout.chosen if i < len(row.cells))
     notation = Notation(dialect.decimal, cells, delimiter, warn)
-    try:
-        _values(values[0], layout, notation, not dialect.columns)
-    except BadInput as fault:
-        raise BadInput(f"{fault}. If it is a header, pass --skip-rows {values[0].line}") from None
+    convert = functools.partial(_values, layout, notation, not dialect.columns)
+    _check_top(values, convert)
 
     def blocks(size: int) -> Iterator[np.ndarray]:
         block, last, undefined = [], values[-1], 0
         for row in _filled(itertools.chain(below, [None], remaining, [None]), width, warn):
             if row:
-                block.append(_values(last := row, layout, notation, not dialect.columns))
+                block.append(convert(last := row))
             if block and (row is None or len(block) == size):
                 frames, block = np.array(block), []
                 undefined += int(np.count_nonzero(np.isnan(frames)))
                 yield frames
         if undefined:
             warn(f"{undefined:,} of its values are NaN, which spreads to the results")
+        if 0 in layout.labels and re.match(r"(?i)\W*(mean|average|total)\b", last.cells[0]):
+            warn(f"line {last.line} ({last.cells[0]!r:.40}) is read as a frame, not as a summary")
         if not last.text.endswith(("\n", '"')) and len(last.cells) - 1 in layout.chosen:
             warn(f"line {last.line} has no line end, so its last value may be cut off")
 

@@ -12,6 +12,13 @@ from tickwise.cli.formats.signal import Warn, numbered_columns
 from tickwise.errors import BadInput
 
 _STARTS_AS_NUMBER = re.compile(r"(?i)[-+\u2212(<>~]?[.,]?\d|[-+]?(nan|inf)$")
+_STAMP = re.compile(r"\W*\d[\d\WTZeE]*( [AP]M)?")
+_UNIT = re.compile(r"(?!(?i:n/a))([(\[].*|.*[/°%].*|\D?[a-z]?|[a-zµ][A-Z])")
+TOTAL = re.compile(r"(?i)\W*((grand |sub-?)?total[es]?|sum(me|a)?|gesamt(summe)?)\W*")
+_NO_HEADER = (
+    "no line above its first numbers has one name for each column. Give the column's number, or "
+    "pass --skip-rows N if the header is on a later line N"
+)
 
 
 class Layout(NamedTuple):
@@ -20,6 +27,7 @@ class Layout(NamedTuple):
     chosen: list[int]
     least_width: int  # any further columns are empty, as after a delimiter that ends each line
     has_stamps: bool  # the first column is left out, and counts rows or tells their time
+    labels: list[int]  # the columns of words that are left out, in which `Total` would stand out
 
 
 def has_digit(text: str) -> bool:
@@ -30,9 +38,16 @@ def _is_name(cell: str) -> bool:
     return cell[:1] not in "([#" and not is_number(cell) and not is_missing(cell)
 
 
+def _names(row: Row, width: int) -> list[str]:
+    """In a table aligned with spaces, a name may hold single ones, as `Time (s)` does."""
+    aligned = re.split(" {2,}", text := row.text.strip("# \n"))
+    is_aligned = len(aligned) == width and text.split() == list(filter(None, row.cells))
+    return [" ".join(cell.split()) for cell in (aligned if is_aligned else row.cells)]
+
+
 def _headers(above: Sequence[Row], width: int, used: int) -> list[list[str]]:
     """Rows that could name the columns, the likeliest first. Units often follow the names."""
-    rows = [[" ".join(cell.split()) for cell in row.cells] for row in reversed(above) if row.cells]
+    rows = [_names(row, width) for row in reversed(above) if row.cells]
     rows = [[row[0].lstrip("# "), *row[1:]] for row in rows]
     rows = [row[1:] if len(row) == width + 1 and not row[0] else row for row in rows]
     rows = [row for row in rows if any(row) and not any(row[width:]) and (row[1:] or used == 1)]
@@ -49,7 +64,7 @@ def _find_column(item: str, headers: Sequence[list[str]]) -> tuple[int, list[str
             raise BadInput(f"--columns: {item!r} names columns {numbers}; give its number")
         if places:
             return places[0], header
-    known = f"its header has {', '.join(headers[0]):.200}" if headers else "it has no header"
+    known = f"its header has {', '.join(headers[0]):.200}" if headers else _NO_HEADER
     raise BadInput(f"--columns: no column is named {item!r}; {known}")
 
 
@@ -77,6 +92,35 @@ def _is_title(cells: list[str], later: Sequence[list[str]], chosen: Sequence[int
     return not picked or not (
         any(map(_STARTS_AS_NUMBER.match, picked)) or all(map(is_missing, picked))
     )
+
+
+def _check_headers(above: Sequence[Row], width: int, chosen: Sequence[int], warn: Warn) -> None:
+    """Words under the header, such as `OVERLOAD`, may stand for frames. Units do not."""
+    under: list[Row] | None = None  # until there is a header
+    for row in above:
+        picked = [row.cells[i].strip() for i in chosen if i < len(row.cells)]
+        is_full = len(picked) == len(chosen) and all(picked) and len(row.cells) >= width
+        # `Channel 1` may be the header, but under another one it may be a damaged value.
+        number = r"\b\d+[.,]\d" if row is above[0] else r"(?<!\S)[-+$]?\d[\d.,]*(?!\S)"
+        if (
+            row is above[-1]
+            and len(row.cells) == width
+            and all(re.search(number, c) for c in picked)
+        ):
+            under = [*(under or ()), row]
+        elif any(map(is_number, picked)):  # a setting, so the header is still to come
+            under = None
+        elif under is None:
+            under = [] if is_full else None
+        elif not (picked and all(map(_UNIT.fullmatch, picked))):
+            under.append(row)
+    if under := [row for row in under or () if not row.is_comment]:
+        line, last = under[0].line, above[-1].line
+        warn(
+            f"line {line} ({under[0].text.strip()!r:.40}) is taken for a header"
+            f"{f', as is all down to line {last}' * (last > line)}; fill in any values that are "
+            f"missing, or pass --skip-rows {last}"
+        )
 
 
 def find_layout(
@@ -119,14 +163,17 @@ def find_layout(
         )
     for at in reversed([at for at in rows if at < first]):
         if _is_title(rows[at], later, chosen):
-            # `Channel 1` may be the header, but under another one it may be a damaged value.
-            number = r"\b\d+[.,]\d" if at == min(rows) else r"(?<!\S)[-+$]?\d[\d.,]*(?!\S)"
-            if len(rows[at]) == width and all(re.search(number, rows[at][i]) for i in chosen):
-                line, text, *_ = sample[at]
-                warn(f"line {line} ({text.strip()!r:.40}) is taken for a header")
+            _check_headers([*skipped, *(sample[i] for i in rows if i <= at)], width, chosen, warn)
             break
         first = at
     while first and first - 1 not in rows and not any(map(_is_name, sample[first - 1].cells[1:])):
         first -= 1  # empty rows and comments under the header may stand for frames
-    has_stamps = 0 not in chosen and all(has_digit(row[0]) for row in later[1:-1] or later[:1])
-    return Layout(first, names, chosen, max(used, max(chosen) + 1), has_stamps)
+    # In a short file, the later rows also hold any settings from its top.
+    stamps = list(itertools.dropwhile(lambda row: not _STAMP.fullmatch(row[0]), later))
+    has_stamps = 0 not in chosen and any(
+        part and all(has_digit(row[0]) for row in part)
+        for part in (stamps, later[1:-1] or later[:1])
+    )
+    labels = [i for i in range(used) if i not in chosen and i not in numeric]
+    labels = [i for i in labels if not all(TOTAL.fullmatch(row[i]) for row in later)]
+    return Layout(first, names, chosen, max(used, max(chosen) + 1), has_stamps, labels)
