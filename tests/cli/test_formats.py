@@ -145,12 +145,47 @@ def test_32_bit_samples_keep_all_their_bits(given):
     assert (given(audio(subtype="PCM_32", sound=levels))[0] * 2**31 == levels).all()
 
 
-def ffmpeg(data, arguments, tmp_path):
+def ffmpeg(data, arguments, tmp_path, output="-"):
     if not shutil.which("ffmpeg"):
         pytest.skip("needs ffmpeg")
     (path := tmp_path / "source").write_bytes(data)
-    command = ["ffmpeg", "-v", "error", "-i", path, *arguments.split(), "-"]
+    command = ["ffmpeg", "-v", "error", "-i", path, *arguments.split(), output]
     return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "refusal"),
+    [
+        ("pcm_s24le -f w64", None),
+        ("pcm_mulaw -f w64", None),
+        ("pcm_f32le -f wav", None),
+        ("pcm_f32le -f wav -rf64 always", None),
+        ("pcm_f32le -f caf", None),
+        ("pcm_s16le -f aiff", None),
+        ("pcm_f32be -f au", None),
+        ("pcm_f32le -f ircam", None),
+        ("libgsm_ms -ac 1 -ar 8000 -t 1 -f wav", None),  # an odd number of blocks
+        ("libgsm_ms -ac 1 -ar 8000 -t 1 -f w64", None),
+        ("pcm_f32le -f w64", "extensible W64"),
+        ("pcm_alaw -ar 96000 -f w64", "extensible W64"),
+        ("adpcm_ms -ar 96000 -f w64", "extensible W64"),
+        ("pcm_s16le -f voc", "VOC in several blocks"),
+        ("pcm_mulaw -f voc", "VOC in several blocks"),
+        ("g726le -ac 1 -ar 8000 -f au", "G.721"),
+        ("libmp3lame -f wav", "MP3 in another container"),
+        ("alac -f caf", "rare kind"),
+        ("flac -f ogg", "rare kind"),
+    ],
+)
+def test_what_ffmpeg_writes_is_read_right_or_refused_with_a_way_out(tmp_path, arguments, refusal):
+    ffmpeg(WAV, f"-c:a {arguments}", tmp_path, path := tmp_path / "input")
+    expected = np.frombuffer(ffmpeg(data := path.read_bytes(), "-f f32le", tmp_path), "<f4")
+    if refusal:
+        with pytest.raises(tw.BadInput, match=f"{refusal}.*`ffmpeg -i FILE .* -`") as caught:
+            read(path)
+        advice = str(caught.value).split("FILE")[1].split("-`")[0]
+        path.write_bytes(ffmpeg(data, advice, tmp_path))
+    np.testing.assert_array_equal(read(path)[0].ravel(), expected)
 
 
 @pytest.mark.parametrize("channels", range(3, 9))
@@ -278,6 +313,11 @@ STAMPED = "time,x,y\n" + "".join(f"2024-01-01 10:0{i},{x},{y}\n" for i, (x, y) i
         ('y,note,x\n-1.25,,0.5\n2,"a,\nb",1234.5\n4.125,ok,-3e-7\n', {"columns": "xy"}),
         ("x,y,z\n0.5,-1.25,\n1234.5,2,1\n-3e-7,4.125,1\n", {"columns": "xy"}),
         ("0,1\n" + CLEAN[4:], {"skip_rows": 1}),
+        (CLEAN.replace(",", "  ").replace("x", "Acc (g)"), {"columns": ["Acc (g)", "y"]}),
+        (CLEAN.replace("y\n", "y\nmV,[rpm]\n"), {}),
+        (CLEAN.replace("y\n", "y\nvolts,volts\n"), {"skip_rows": 2}),
+        ("Rate,100\nGain,2\n" + CLEAN, {"skip_rows": 3, "columns": "xy"}),
+        ("sex,x,y\n" + "".join(f"Total,{x},{y}\n" for x, y in VALUES), {"columns": "xy"}),
         (CLEAN.replace("y\n", "y\n-,-\n"), {"skip_rows": 2, "columns": "xy"}),
     ],
 )
@@ -338,12 +378,26 @@ def test_other_cells_or_an_option_settle_a_doubt(given, text, options, expected)
         (CLEAN.replace(",2", ",1_0"), {}, "line 3.*no number"),
         (CLEAN.replace(",2", ",1e999"), {}, "line 3.*too large"),
         (CLEAN.replace(",2", ",2,5"), {}, "line 3.*expected 2 cells, got 3"),
+        ("0.5,,1\n" * 300 + "0.5,1\n", {}, "line 301 is cut off"),
         (CLEAN + "0.2", {}, "line 5 is cut off"),
         (CLEAN + CLEAN, {}, "line 5.*'x' is no number"),
         (CLEAN + '1,"2\n3,4\n', {}, "unclosed quote"),
         (CLEAN.encode("utf-16")[:-1], {}, "cut off"),
         (STAMPED, {}, "column 1 holds '2024-01-01 10:0.'.*--columns 2,3"),
         (STAMPED + "Total,1235,4.875\n", {"columns": "xy"}, "line 5 starts with 'Total'"),
+        ("month,x\nJan,1\nFeb,3\nTotal,4\n", {"columns": "x"}, "line 4 is labelled 'Total'"),
+        ("y,m,x\n" + "1,Jan,1\n" * 300 + "1,SUM:,4\n", {"columns": "x"}, "line 302 is labelled"),
+        *[
+            (f"Sample rate,100\nGain,2\n{header}" + row * count, {"columns": "2"}, message)
+            for count in (1, 2, 50)
+            for header, row, message in (
+                ("", "0.1,2.5\n", "line 1 starts with 'Sample rate'.*--skip-rows 2$"),
+                ("time,y\n", "10:00,2.5\n", "line 1 starts with 'Sample rate'.*--skip-rows 3$"),
+                ("month,y\n", "Jan,2.5\n", "line 3.*'y' is no number.*--skip-rows 3$"),
+            )
+        ],
+        ("Gain,2\nmonth,y\nJan,2.5\n", {"columns": "y"}, "named 'y'.*--skip-rows"),
+        ("Time (s) X\n0.5 1\n", {"columns": "X"}, "one name for each column. Give the column's"),
         ("t,x\nNaT,0.5\n1,0.5\n2,0.5\n3,0.5\n", {"columns": "x"}, "line 2 starts with 'NaT'"),
         ("Mar 31,N/A\n" + "Apr 1,0.5\n" * 9, {"columns": "2"}, "line 1.*missing value"),
         ("IMU,0.5\n" + "IMU,0.5,1\n" * 9, {"columns": "23"}, "line 1 is cut off"),
@@ -398,7 +452,14 @@ def test_a_row_without_values_is_never_left_out_in_silence(given, capsys, row, g
         ("x\n1\n2\n\n\n", {}, [1, 2], ""),
         ("x\n\n1\n", {}, [1], "line 2 ('') and any like it are left out"),
         ("x\nabout 7\n1\n", {}, [1], "line 2 ('about 7') is taken for a header"),
+        ("x\n" + "OVERLOAD\n" * 3 + "1\n", {}, [1], "a header, as is all down to line 4"),
+        ("x\nOL\n1\n", {}, [1], "line 2 ('OL') is taken for a header"),
+        ("x\nOL\n1\n", {"skip_rows": 1}, [1], "line 2 ('OL') is taken for a header"),
+        ("x,y\nV,V\nERR,ERR\n0.5,1\n", {}, [0.5], "line 3 ('ERR,ERR') is taken for a header"),
+        ("x,y\nno signal\n0.5,1\n", {}, [0.5], "line 2 ('no signal') is taken for a header"),
+        ("m,x\nJan,1\nFeb,3\nMean,2\n", {"columns": "x"}, [1, 3, 2], "line 4 ('Mean') is read as"),
         ("$0.55\n1\n", {}, [1], "line 1 ('$0.55') is taken for a header"),
+        ("firm,x\nAcme,1\nBolt,3\n3M,2\n", {"columns": "x"}, [1, 3, 2], ""),
         ("Channel 1\n1\n", {}, [1], ""),
         ("x\n\uff0d\uff17\uff0e\uff15\n1\n", {}, [-7.5, 1], ""),
         ("920\t4\n2.762\t5\n", {}, [920, 2.762], "'2.762' is read with a decimal point"),
