@@ -342,5 +342,6 @@ def test_check_passes_a_right_stream_and_fails_a_wrong_one(backend):
     two_faced = Apply(
         lambda x: x + (0.0 if torch.compiler.is_exporting() or x.shape[-1] < 30 else 1.0)
     )
-    report = tw.check(two_faced, X, backend=backend)
+    with pytest.warns(match="path for exporting"):
+        report = tw.check(two_faced, X, backend=backend)
     assert not report.ok and report.max_error > 0.1 and "FAILED" in str(report)

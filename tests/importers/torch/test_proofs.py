@@ -205,16 +205,16 @@ def test_the_path_that_is_traced_is_the_one_that_runs():
         return x / x.abs().max() if is_loud else x + 0
 
     assert_equal(compiled(clipped)(20 * X), clipped(20 * X))
-    with pytest.raises(tw.CaptureError, match="tensor's values") as refusal:
+    with pytest.warns(match=r"path for exporting at test_proofs.*tensor's values"):
         compiled(normalised)
-    assert type(refusal.value) is tw.CaptureError
 
 
 def test_a_path_for_exporting_serves_where_the_other_cannot_be_traced():
     def forward(x):
         return x.tanh() if torch.compiler.is_exporting() else torch.from_numpy(x.numpy()).tanh()
 
-    assert_streams(forward, X, "torch")
+    with pytest.warns(match="path for exporting"):
+        assert_streams(forward, X, "torch")
 
 
 def test_a_bare_squeeze_needs_two_frames_if_axes_are_named_later():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from tickwise.errors import CaptureError, Error
-from tickwise.importers.torch.blame import Decides, frozen_length
+from tickwise.importers.torch.blame import frozen_length
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.conditions import inside
 from tickwise.importers.torch.disguise import Disguise
@@ -31,7 +32,7 @@ def import_model(
         inputs = Example.of(model, example, time_dim)
         try:
             return _import(model, inputs, max_length and max_length // inputs.rates[0])
-        except Decides as error:
+        except Branches as error:
             raise CaptureError(*error.args) from error.__cause__
 
 
@@ -43,9 +44,17 @@ def _import(model: Any, inputs: Example, max_total: int | None) -> Model:
         with disguise.worn():
             return _import_module(model, inputs, max_total)
     except Error as error:  # a path for exporting may be there because the other cannot be traced
-        if not disguise.was_asked or isinstance(error, Decides):
+        if not disguise.asked_at:
             raise
-    return _import_module(model, inputs, max_total)
+        obstacle = error
+    imported = _import_module(model, inputs, max_total)
+    warnings.warn(
+        f"the stream takes the path for exporting at {disguise.asked_at}, which may compute "
+        f"something else than the usual one; compare them with `tw.check`. On the usual path: "
+        f"{obstacle}",
+        stacklevel=5,
+    )
+    return imported
 
 
 def _import_module(model: torch.nn.Module, inputs: Example, max_total: int | None) -> Model:

@@ -30,10 +30,6 @@ LENGTH_FIX = (
 _LOOP_FIX = "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask"
 
 
-class Decides(CaptureError):
-    """The model computes different things for different inputs."""
-
-
 def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
@@ -99,8 +95,8 @@ def failure(model: torch.nn.Module, cause: Exception) -> CaptureError:
     )
 
 
-def decides_on_values(place: str, line: str) -> Decides:
-    return Decides(
+def decides_on_values(place: str, line: str) -> CaptureError:
+    return CaptureError(
         f"{place} decides in Python on a tensor's values{f' at {line}' * bool(line)}. "
         "Fix: use `torch.where` instead of `if`, and keep sizes as Python ints, not tensors."
     )

@@ -3,12 +3,13 @@
 import contextlib
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
 
-from tickwise.importers.torch.blame import is_users
+from tickwise.importers.torch.blame import is_users, users_line
 
 _QUESTIONS = ("is_compiling", "is_exporting")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
@@ -18,7 +19,7 @@ class Disguise:
     """Installed packages get the true answer, since many can only be traced with it."""
 
     def __init__(self) -> None:
-        self.was_asked = False
+        self.asked_at = ""
 
     @contextlib.contextmanager
     def worn(self) -> Iterator[None]:
@@ -33,7 +34,7 @@ class Disguise:
             file = sys._getframe(1).f_code.co_filename
             if not is_users(file) or file.startswith(_INSTALLED) or not truth():
                 return truth()
-            self.was_asked = True
+            self.asked_at = users_line(traceback.extract_stack(sys._getframe(1), limit=1))
             return False
 
         return answer

@@ -14,7 +14,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError, Refusal
-from tickwise.importers.torch.blame import LENGTH_FIX, Decides, user_line
+from tickwise.importers.torch.blame import LENGTH_FIX, user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
 from tickwise.importers.torch.pinning import MOST_ROUNDS
@@ -32,7 +32,7 @@ _MOST_RUNS = 200
 _CACHE_HINT = " (if that is a cache that grows, compile a model that has not been called yet)"
 
 
-class Branches(Decides):
+class Branches(CaptureError):
     """The trace of another example may yet hold for all lengths."""
 
 
