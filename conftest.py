@@ -32,3 +32,13 @@ def _seeded(doctest_namespace):
 @pytest.fixture(params=["native", "torch"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tuned_file(tmp_path_factory):
+    """A saved model that needs every tuned kernel, an input, and the offline result."""
+    from tests.support.narrow import tuned
+
+    (model, x), path = tuned(), tmp_path_factory.mktemp("tuned") / "tuned.tick"
+    tickwise.compile(model, x, chunk=16, backend="torch").save(path)
+    return path, x, model(x)

@@ -21,11 +21,11 @@ def dumps(folder):
 
 def test_each_stage_is_dumped_in_order_and_nothing_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("TICKWISE_DUMP", str(tmp_path / "new"))
-    model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.Tanh())
+    model = nn.Sequential(nn.Conv1d(2, 30, 3), nn.Tanh())
     tw.compile(model, torch.randn(1, 2, 9))
     first = dumps(tmp_path / "new")
     assert list(first) == STAGES
-    assert "holds 0.weight: float32[3, 3, 2]" in first["model"]
+    assert "holds 0.weight: float32[30, 3, 2]" in first["model"]
     assert "kernel" not in first["in-place"] and "kernel DenseTiles" in first["schedule"]
     tw.compile(model, torch.randn(1, 2, 9))
     assert len(list((tmp_path / "new").iterdir())) == 2 * len(STAGES)

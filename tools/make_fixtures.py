@@ -12,7 +12,7 @@ import numpy as np
 import tickwise as tw
 from tests.dtensor.clients import run_clients
 from tests.dtensor.fleets import X, compiled, network
-from tests.support.everything import SNAPSHOT_AGE, everything, flat
+from tests.support.everything import SNAPSHOT_AGE, WithNarrowWeights, everything, flat
 from tests.support.law import offline
 from tests.support.paths import FIXTURES
 from tickwise import dtensor
@@ -20,7 +20,7 @@ from tickwise.runtime import saved, snapshots
 
 
 def write_program(folder):
-    model, (x, words, speaker) = everything()
+    model, (x, words, speaker) = everything(WithNarrowWeights)
     program = tw.compile(model, (x, words, speaker), time_dim=(2, 1, None), sample_rate=8000)
     stream = program.stream(speaker)
     stream.push(x[..., :SNAPSHOT_AGE].numpy(), words[..., :SNAPSHOT_AGE].numpy())

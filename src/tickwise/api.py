@@ -7,8 +7,9 @@ from tickwise import pipeline
 from tickwise.errors import only_our_errors
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports
-from tickwise.runtime.build import Options, frame_count
+from tickwise.runtime.build import Options, frame_count, weight_format
 from tickwise.runtime.program import Program
+from tickwise.stream.weights import stored
 
 
 def compile(
@@ -23,6 +24,7 @@ def compile(
     sample_rate: float | None = None,
     inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
+    weights: Literal["exact", "float16", "bfloat16", "int8"] = "exact",
 ) -> Program:
     """Turn an offline model into a streaming program. The model is untouched; weights are copied.
 
@@ -37,6 +39,7 @@ def compile(
         sample_rate: input frames per second, for reports in time.
         inputs: names of the ONNX tensors at which to start, in the order of `example`.
         outputs: names of the ONNX tensors at which to stop.
+        weights: the format to round the weights of products to. "exact" changes no value.
 
     >>> program = tw.compile(torch.nn.Conv1d(1, 4, 3, padding=1), torch.zeros(1, 1, 8))
     >>> program.lookahead, program.receptive_field
@@ -44,6 +47,8 @@ def compile(
     """
     options = Options.checked(chunk, backend, device, sample_rate)
     max_length = frame_count("max_length", max_length)
+    storage = weight_format(weights)
     with only_our_errors():
         imported = pipeline.to_model(model, example, time_dim, max_length, inputs, outputs)
+        imported = stored(imported, storage)
         return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

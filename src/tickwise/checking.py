@@ -17,8 +17,9 @@ from tickwise.errors import BadInput
 from tickwise.importers.example import Example
 from tickwise.importers.oracle import InFloat64, Offline
 from tickwise.ir.model import Model, leaves
+from tickwise.ir.storage import FLOAT32, Storage
 from tickwise.ops.primitives.products import Attend
-from tickwise.runtime.build import frame_count
+from tickwise.runtime.build import frame_count, weight_format
 from tickwise.runtime.program import Program
 
 TOLERANCE = 1e-4
@@ -83,7 +84,9 @@ def check(
 
     Args:
         frames: also stream one input of this many frames.
-        tolerance: the largest error that passes, relative to the largest value; 1e-4 by default.
+        tolerance: the largest error that passes, relative to the largest value. It is 1e-4 by
+            default, or 2e-3, 2e-2 and 5e-2 for weights rounded to float16, bfloat16 and int8,
+            and for a model that itself computes in these.
 
     >>> report = tw.check(torch.nn.Conv1d(2, 2, 3, stride=2), torch.randn(1, 2, 20), frames=5000)
     >>> report.ok, report.warnings
@@ -97,7 +100,10 @@ def check(
         from tickwise.importers.onnx.oracle import offline
     else:
         from tickwise.importers.torch.oracle import offline  # type: ignore[assignment]
-    return compare(program, *offline(model, example, options), frames=frames, tolerance=tolerance)
+    inputs, run, in_float64, precision = offline(model, example, options)
+    if tolerance is None and (storage := weight_format(options.get("weights", "exact"))):
+        tolerance = max(storage.tolerance, precision.tolerance)
+    return compare(program, inputs, run, in_float64, precision, frames=frames, tolerance=tolerance)
 
 
 def compare(
@@ -105,17 +111,19 @@ def compare(
     inputs: Example,
     offline: Offline,
     in_float64: InFloat64 = lambda *_: None,
+    precision: Storage = FLOAT32,
     *,
     frames: int | None = None,
     tolerance: float | None = None,
 ) -> Report:
-    """`offline` gives the list of right outputs for inputs like the example."""
+    """`offline` gives the list of right outputs for inputs like the example, to `precision`."""
     trials = _Trials(program, inputs, offline)
     judge = _Judge(
         program._interface.model,
         offline,
         in_float64,
-        TOLERANCE if tolerance is None else float(tolerance),
+        precision,
+        precision.tolerance if tolerance is None else float(tolerance),
     )
     choices, lengths = random.Random(1), []
     for trial in trials.each(frames):
@@ -244,10 +252,18 @@ class _Judge:
     """Holds streams to the law, and notes what makes a pass say little."""
 
     def __init__(
-        self, model: Model, offline: Offline, in_float64: InFloat64, tolerance: float
+        self,
+        model: Model,
+        offline: Offline,
+        in_float64: InFloat64,
+        precision: Storage,
+        tolerance: float,
     ) -> None:
         self._model, self._ports = model, model.outputs
         self._offline, self._in_float64, self._tolerance = offline, in_float64, tolerance
+        self._precision, self._rounding = precision, precision.tolerance
+        # A stream computes in float32, so it has to be better than a coarser model.
+        self._multiple = _MULTIPLE if precision is FLOAT32 else 1
         self.max_error = 0.0
         self.failures: list[str] = []
         self._peaks = [0.0] * len(self._ports)  # at the example's level
@@ -258,8 +274,8 @@ class _Judge:
         outputs = enumerate(zip(found, trial.expected, strict=True))
         errors = [self._error(trial, index, *pair) for index, pair in outputs]
         self.max_error = max(self.max_error, *errors)
-        if trial.probes_stability or max(errors) > TOLERANCE:
-            would_fail = max(errors) > max(TOLERANCE, self._tolerance) and not self.failures
+        if trial.probes_stability or max(errors) > self._rounding:
+            would_fail = max(errors) > max(self._rounding, self._tolerance) and not self.failures
             for index, exact in self._exact(trial.inputs, trial.expected, would_fail):
                 if self._is_excused(trial, index, errors[index], found[index], exact):
                     errors[index] = 0
@@ -280,7 +296,7 @@ class _Judge:
             self._peaks[index] = max(self._peaks[index], peak)
             return relative_error(found, expected)
         error = _distance(found, expected)
-        if trial.level == "silent" and peak < TOLERANCE * self._peaks[index]:
+        if trial.level == "silent" and peak < self._rounding * self._peaks[index]:
             return error * (peak or 1.0) / self._peaks[index]  # the output is only rounding
         return error
 
@@ -296,13 +312,13 @@ class _Judge:
         if not sound.all():
             note = f"on {trial}, only one of the two gives NaN or infinity in some places"
             self._instabilities.append((math.inf, note))
-            return ours <= max(_MULTIPLE * own, self._tolerance)
+            return ours <= max(self._multiple * own, self._tolerance)
         is_excused = False
-        if error > TOLERANCE:  # a smaller one is plain rounding, which `tolerance` may forbid
-            if _MULTIPLE * own < ours <= _MOST_LUCK * own:
+        if error > self._rounding:  # a smaller one is plain rounding, which `tolerance` may forbid
+            if self._multiple * own < ours <= _MOST_LUCK * own:
                 own = max([own, *self._distances_nearby(trial, index)])
-            is_excused = ours <= _MULTIPLE * own
-        if own > TOLERANCE or is_excused:
+            is_excused = ours <= self._multiple * own
+        if own > self._rounding or is_excused:
             note = (
                 f"on {trial}, they differ by {own:.1e} of the largest value, "
                 f"and the stream is {ours:.1e} from float64"
@@ -333,7 +349,7 @@ class _Judge:
                 )
         if self._instabilities:
             yield (
-                "the offline model is itself unstable in float32, against float64: "
+                f"the offline model is itself unstable in {self._precision}, against float64: "
                 + max(self._instabilities)[1]
             )
 
@@ -348,7 +364,9 @@ def _scaled(inputs: Example, model: Model, factor: float, offset: float = 0.0) -
 
 
 def _as_array(y: Any) -> np.ndarray:
-    return y if isinstance(y, np.ndarray) else np.asarray(y.numpy(force=True))
+    if isinstance(y, np.ndarray):
+        return y
+    return np.asarray((y.float() if str(y.dtype) == "torch.bfloat16" else y).numpy(force=True))
 
 
 def _finite_or_nan(y: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.support.narrow import fitting
+
 SNAPSHOT_AGE = 9
 
 
@@ -29,9 +31,24 @@ class Everything(nn.Module):
         return {"audio": self.up(y), "extra": (steady.double(), y > 0, None)}
 
 
-def everything():
+class WithNarrowWeights(Everything):
+    """And with a weight in each format, one of them tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = fitting(nn.Embedding(32, 32), "int8")
+        self.halves = nn.Sequential(
+            *(fitting(nn.Linear(32, 32), n) for n in ("float16", "bfloat16"))
+        )
+
+    def forward(self, x, words, speaker):
+        y = F.linear(self.halves(self.table(words)), self.table.weight)
+        return super().forward(x + 0.1 * y[..., :2].mT, words, speaker)
+
+
+def everything(kind=Everything):
     torch.manual_seed(0)
-    return Everything().eval(), (torch.randn(1, 2, 24), torch.randint(5, (1, 24)), torch.randn(4))
+    return kind().eval(), (torch.randn(1, 2, 24), torch.randint(5, (1, 24)), torch.randn(4))
 
 
 def flat(result):

@@ -19,7 +19,7 @@ def chunks(x, choices):
 def main(threads, *names):
     for name in names:
         program, x, choices = tw.load(f"{name}.tick"), np.load(f"{name}.npy"), random.Random(0)
-        stream, pool = program.stream(), program.pool(int(threads))
+        stream, pool = program.stream(threads=int(threads)), program.pool(int(threads))
         alone = [stream.push(chunk) for chunk in chunks(x, choices)]
         results = [[*alone, program.resume(stream.snapshot()).flush()]]
         for _ in range(3):

@@ -63,8 +63,6 @@ def works(kind):
 
 
 def check_networks(kind, threads, seeds):
-    if not works(kind):
-        pytest.skip(f"-fsanitize={kind} does not work here")
     with tempfile.TemporaryDirectory() as folder:
         expected = {}
         for seed in seeds:
@@ -74,8 +72,15 @@ def check_networks(kind, threads, seeds):
             tw.compile(model, x, backend="torch", **options).save(Path(folder, f"{seed}.tick"))
             np.save(Path(folder, f"{seed}.npy"), x)
             expected[seed] = offline(model, x)
-        done = watched(kind, folder, Path(__file__).with_name("sanitized.py"), threads, *seeds)
-        assert done.returncode == 0, done.stderr[:4000]
-        for seed, y in expected.items():
-            for found in np.load(Path(folder, f"{seed}.npz")).values():
-                assert_equal(found, y)
+        check_saved(kind, threads, folder, expected)
+
+
+def check_saved(kind, threads, folder, expected):
+    """For each name in `expected`, the folder has a `.tick` file and an input."""
+    if not works(kind):
+        pytest.skip(f"-fsanitize={kind} does not work here")
+    done = watched(kind, folder, Path(__file__).with_name("sanitized.py"), threads, *expected)
+    assert done.returncode == 0, done.stderr[:4000]
+    for name, y in expected.items():
+        for found in np.load(Path(folder, f"{name}.npz")).values():
+            assert_equal(found, y)

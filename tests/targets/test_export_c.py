@@ -89,6 +89,24 @@ def test_an_aarch64_build_obeys_the_law(exported):
     assert_example_obeys(exported, "qemu-aarch64", "./example")
 
 
+@pytest.mark.parametrize(
+    ("cpu", "compiler", "runner"),
+    [
+        ("generic", ["gcc"], []),
+        ("avx2", [*ZIG, "-march=x86_64_v3"], []),
+        ("neon", [*ZIG, "-target", "aarch64-linux-musl"], ["qemu-aarch64"]),
+    ],
+)
+def test_the_tuned_kernels_on_other_processors(cpu, compiler, runner, tuned_file, tmp_path):
+    needs("ziglang", "gcc", *runner)
+    if cpu == "avx2" and not (CPU_INFO.exists() and "avx2" in CPU_INFO.read_text().split()):
+        pytest.skip("needs AVX2")
+    path, x, expected = tuned_file
+    tw.load(path, backend="torch").export_c(tmp_path, "every", cpu=cpu)
+    build_example(tmp_path, *compiler)
+    assert_frames(run(*runner, "./example", input=time_first(x), cwd=tmp_path), expected)
+
+
 def test_cmake_builds_the_example(exported):
     needs("cmake", "make", "gcc")
     run("cmake", "-S", ".", "-B", "build", "-DTICKWISE_NATIVE=ON", cwd=exported[0])

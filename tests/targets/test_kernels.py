@@ -15,10 +15,11 @@ from torch import nn
 import tickwise as tw
 from tests.support.law import Apply, assert_equal, offline, streamed
 from tickwise.ir import BOOL, FLOAT, INDEX, Graph, Kind, Tensor, Window, constant
-from tickwise.ir.storage import STORAGES
+from tickwise.ir.storage import NARROW, rounded
 from tickwise.ops import primitives as p
 from tickwise.ops.builder import Builder
 from tickwise.ops.primitives.base import PRIMITIVES
+from tickwise.plan import select
 from tickwise.plan.planner import plan
 from tickwise.plan.schedule import calls_of
 from tickwise.stream.machine import TICK, Machine
@@ -29,6 +30,8 @@ from tickwise.targets.cpu.stepper import NativeStepper
 from tickwise.targets.torch.stepper import TorchStepper
 
 REPLICAS = 2
+STORAGES = (None, *NARROW.values())
+ONLY_ON_RINGS = {"long filter"}
 UINT32 = np.dtype(np.uint32)
 TARGETS = {target.lanes: target for target in CPUS.values()}  # each width runs on any CPU
 
@@ -51,6 +54,10 @@ class Operands:
         self.values[x] = value.astype(dtype)
         return x
 
+    def matrix(self, storage, *frame):
+        values = (self.random.normal(size=frame) / np.prod(frame[1:]) ** 0.5).astype(FLOAT)
+        return constant(rounded(values, storage) if storage else values)
+
     def turned(self, *frame, **options):
         """A view whose last axis is not contiguous."""
         return p.transpose(self.given(*frame[::-1], **options), range(len(frame), 0, -1))
@@ -68,12 +75,37 @@ class Cases(Operands):
 
     def dense(self):
         shapes = [((), 33, 70, 1), ((11,), 16, 3, 1), ((3,), 12, 40, 4), ((9,), 1, 17, 1)]
+        shapes += [((2,), 700, 37, 1)]  # large enough to be packed for any tile
         for (rows, inputs, outputs, groups), storage in itertools.product(shapes, STORAGES):
             x = p.slide(self.given(*rows, 5, inputs), len(rows) + 1, Window(3, 1, 2), 1)
-            weight = self.random.normal(size=(outputs, 3, inputs // groups)).astype(FLOAT)
-            weight = constant(storage.decode(storage.encode(weight)))
-            bias = constant(self.random.normal(size=outputs).astype(FLOAT))
-            yield op("tanh", [p.dense(x, weight, bias, groups)])
+            weight = self.matrix(storage, outputs, 3, inputs // groups)
+            yield op("tanh", [p.dense(x, weight, self.matrix(None, outputs), groups)])
+
+    def thin(self):
+        for inputs, outputs in [(1, 1), (2, 2), (4, 2), (3, 3), (2, 4), (8, 5)]:
+            x = self.given(19, inputs)
+            y = p.dense(x, self.matrix(None, outputs, inputs), self.matrix(None, outputs), 1)
+            yield op("mul", [y, self.given(19, 1)])
+            yield op("add", [self.given(19, outputs), self.matrix(None, 1, outputs)])
+
+    def images(self):
+        shapes = [(4, 6, 16, 16), (5, 3, 19, 70), (2, 2, 130, 33), (21, 24, 64, 17)]
+        for (height, width, inputs, outputs), storage in zip(shapes, STORAGES, strict=True):
+            x = p.slide(self.given(height + 2, width + 2, inputs), 1, Window(3), height)
+            x = p.transpose(p.slide(x, 3, Window(3), width), [1, 3, 2, 4, 5])
+            weight, bias = self.matrix(storage, outputs, 3, 3, inputs), self.matrix(None, outputs)
+            yield op("add", [p.dense(x, weight, bias, 1), self.given(height, width, outputs)])
+
+    def embeddings(self):
+        for storage in STORAGES:
+            tied, alone = self.matrix(storage, 70, 21), self.matrix(storage, 9, 2, 11)
+            yield p.dense(
+                p.take(tied, self.given(5, dtype=INDEX, span=(-3, 75))),
+                tied,
+                self.matrix(None, 70),
+                1,
+            )
+            yield p.take(alone, self.given(2, 3, dtype=INDEX))
 
     def reduce(self):
         for how, axes in [("sum", [3]), ("sum", [1, 3]), ("max", [2]), ("min", [1, 2, 3])]:
@@ -119,7 +151,9 @@ def prefer(record, monkeypatch):
 
 
 @pytest.mark.parametrize("lanes", TARGETS)
-@pytest.mark.parametrize("record", KERNELS, ids=lambda record: record.name)
+@pytest.mark.parametrize(
+    "record", [x for x in KERNELS if x.name not in ONLY_ON_RINGS], ids=lambda record: record.name
+)
 def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
     others = tuple(other for other in KERNELS if other is not record)
     target = replace(TARGETS[lanes], kernels=(record, *others))
@@ -135,10 +169,6 @@ def test_every_kernel_equals_the_reference(record, lanes, monkeypatch):
         results = [y for family in families for y in family(cases)]
     results = [y for y in results if own_calls([y])]
     assert results, "no case applies; add a method to `Cases`"
-    for call in own_calls(results):
-        if call.split is not None:  # the parts must write to different elements
-            assert all(y.shape[call.split.axis] > 1 for _, y in call.tail.stores)
-            assert all(y.strides[call.split.axis] > 0 for _, y in call.tail.stores)
 
     machine = machine_of(builder, cases.values, results)
     found = stepped(NativeStepper(render(plan(machine, target))), cases.values)
@@ -173,8 +203,10 @@ def with_rings(tmp_path_factory):
 def test_every_kernel_in_streams_and_pools(record, with_rings, monkeypatch):
     path, x, expected = with_rings
     prefer(record, monkeypatch)
-    program = tw.load(path, backend="native")
-    assert_equal(streamed(program.stream(), x, [3, 4, 1, 9, 24]), expected)
+    monkeypatch.setattr(select, "_SHARED_CYCLES", 0)  # so that threads share every call
+    program, cuts = tw.load(path, backend="native"), [3, 4, 1, 9, 24]
+    assert_equal(alone := streamed(program.stream(), x, cuts), expected)
+    assert torch.equal(streamed(program.stream(threads=3), x, cuts), alone)
     pool = program.pool()
     ids = [pool.open() for _ in range(3)]
     parts = [pool.push(ids, [part] * 3)[1] for part in x.split(7, -1)]

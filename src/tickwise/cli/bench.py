@@ -60,6 +60,7 @@ def _profile(
 def bench(
     request: Request,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
+    threads: Annotated[int, typer.Option(min=1, max=256, help="Cores that share each step.")] = 1,
     profile: Annotated[bool, typer.Option("--profile", help="Show each kernel's share.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -92,10 +93,11 @@ def bench(
         for (x, axis), rate in zip(streamed, rates, strict=True)
     ]
     most_steps = np.inf if limit is None else limit.total // units
-    times = step_seconds(program.stream(*fixed), chunks, seconds, most_steps)
+    times = step_seconds(program.stream(*fixed, threads=threads), chunks, seconds, most_steps)
     frames, median = units * rates[0], float(np.median(times))
     result: dict[str, Any] = {
         "chunk": frames,
+        "threads": threads,
         "steps": len(times),
         "median_us": 1e6 * median,
         "p99_us": 1e6 * float(np.quantile(times, 0.99)),

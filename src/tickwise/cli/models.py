@@ -45,6 +45,7 @@ class Source:
     def _options(self) -> dict[str, Any]:
         names = ("chunk", "backend", "max_length", "sample_rate")
         shared = {name: getattr(self.request, name) for name in names}
+        shared["weights"] = self.request.weights or "exact"
         return {"time_dim": self.time_dim, **shared, **self.request.cut}
 
     def _required_example(self) -> Any:
@@ -156,6 +157,15 @@ def _from_onnx(request: Request) -> Source:
 def load(request: Request) -> Source | Saved:
     suffix = Path(request.model).suffix.lower()
     if suffix == ".tick":
-        _refuse(request, "a .tick file", "shape", "time_dim", "inputs", "outputs", "max_length")
+        _refuse(
+            request,
+            "a .tick file",
+            "shape",
+            "time_dim",
+            "inputs",
+            "outputs",
+            "max_length",
+            "weights",
+        )
         return Saved(request)
     return _from_onnx(request) if suffix == ".onnx" else _from_factory(request)

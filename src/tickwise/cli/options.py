@@ -62,6 +62,10 @@ class Request:
     max_length: Annotated[
         int | None, typer.Option(min=1, help="The most input frames, for state that would grow.")
     ] = None
+    weights: Annotated[
+        Literal["exact", "float16", "bfloat16", "int8"] | None,
+        typer.Option(help="Round the weights of products to this format."),
+    ] = None
     sample_rate: Annotated[
         float | None,
         typer.Option(callback=positive, help="The input frames per second that the model takes."),

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tickwise.ir.length import Size
-from tickwise.ir.storage import Storage, narrowest
+from tickwise.ir.storage import FLOAT32, Storage, Values
 
 
 class Kind(enum.Enum):
@@ -29,7 +28,7 @@ class Tensor:
     frame: tuple[int, ...]
     dtype: np.dtype[Any]
     kind: Kind = Kind.INTERMEDIATE
-    value: np.ndarray | None = field(default=None, repr=False)  # constants only, with axis 0
+    values: Values | None = field(default=None, repr=False)  # constants only
     name: str = ""  # of a weight or a variable, as its user knows it
 
     @property
@@ -46,24 +45,28 @@ class Tensor:
         return self.rows * self.frame_size * self.dtype.itemsize
 
     @property
+    def held(self) -> Values:
+        assert self.values is not None
+        return self.values
+
+    @property
+    def value(self) -> np.ndarray | None:
+        """Of a constant, with axis 0. For a narrow or a packed weight, each use makes a copy."""
+        return None if self.values is None else self.values.read()[None]
+
+    @property
+    def storage(self) -> Storage:
+        return FLOAT32 if self.values is None else self.values.storage
+
+    @property
     def scalar(self) -> Any:
         """The one value of a constant that repeats it everywhere, else None."""
-        if self.value is None:
-            return None
-        first = self.value.flat[0]
-        if self.value.size > 1 and (self.value.flat[-1] != first or (self.value != first).any()):
-            return None
-        return first.item()
-
-    @cached_property
-    def storage(self) -> Storage:
-        """How a float32 constant can be held."""
-        assert self.value is not None
-        return narrowest(self.value)
+        return None if self.values is None else self.values.only
 
 
-def constant(value: np.ndarray, name: str = "") -> Tensor:
-    return Tensor(None, value.shape, value.dtype, Kind.CONSTANT, value[None], name)
+def constant(value: np.ndarray | Values, name: str = "") -> Tensor:
+    values = value if isinstance(value, Values) else Values(np.asarray(value))
+    return Tensor(None, values.shape, values.dtype, Kind.CONSTANT, values, name)
 
 
 class Role(enum.Enum):
@@ -122,6 +125,19 @@ class Graph:
                 needed.update(node.inputs)
                 kept.append(node)
         return Graph(self.inputs, tuple(reversed(kept)), self.outputs)
+
+    def substituted(self, constants: Mapping[Tensor, Tensor]) -> Graph:
+        """With other constants, also within bodies."""
+
+        def changed(node: Node) -> Node:
+            own = node.op.attributes.items()
+            bodies = {key: x.substituted(constants) for key, x in own if isinstance(x, Graph)}
+            inputs = tuple(constants.get(x, x) for x in node.inputs)
+            return replace(
+                node, op=replace(node.op, **bodies) if bodies else node.op, inputs=inputs
+            )
+
+        return replace(self, nodes=tuple(map(changed, self.nodes))) if constants else self
 
     def walk(self) -> Iterator[Node]:
         """Every node, also those within bodies."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.ir.dtypes import FLOAT
 from tickwise.ir.graph import Graph
 from tickwise.ir.length import Size, value_at
+from tickwise.ir.storage import FLOAT32
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Model:
         lines += [f"needs {need.slack} >= 0  # {need.source}" for need in self.requirements]
         lines += [f"needs T <= {self.limit.total}  # {self.limit.cause}"] if self.limit else []
         for x in dict.fromkeys(x for node in self.graph.walk() for x in node.inputs if x.name):
-            fits = f", fits {x.storage.name}" if x.dtype == FLOAT and x.storage.bits < 32 else ""
+            fits = f", as {x.storage.name}" * (x.storage is not FLOAT32)
             lines.append(f"holds {x.name}: {x.dtype}{list(x.frame)}{fits}")
         return "\n".join([*lines, "", str(self.graph)])
 

@@ -92,4 +92,35 @@ def _without_copies(statements: Sequence[Statement], outer: Collection[Buffer]) 
             uses[old] |= uses.pop(new)
         dropped.add(moment)
     kept = [statement for moment, statement in enumerate(statements) if moment not in dropped]
-    return list(map(merges.renamed, kept)) if merges.into else kept
+    return _stored_twice(list(map(merges.renamed, kept)) if merges.into else kept)
+
+
+def _stored_twice(statements: Sequence[Statement]) -> list[Statement]:
+    """Where a carry is a copy of an output, the call that computes the output stores both."""
+    kept: list[Statement] = []
+    for statement in statements:
+        if kept and (both := _with_copy(kept[-1], statement)) is not None:
+            kept[-1] = both
+        else:
+            kept.append(statement)
+    return kept
+
+
+def _with_copy(call: Statement, copy: Statement) -> Call | None:
+    if not (isinstance(call, Call) and isinstance(copy, Call) and call.head is None):
+        return None
+    if not copy.is_copy or len(copy.tail.places) > 2 or not call.tail.computing:
+        return None
+    to, source = copy.tail.places
+    if to.buffer.space is not Space.STATE or any(y.buffer is to.buffer for y in call.writes):
+        return None
+    shape = call.result.shape
+    if math.prod(to.shape) != math.prod(shape) or to.shape[0] != shape[0]:
+        return None
+    original, to_place = source.reshaped(shape), to.reshaped(shape)
+    value = next((y for y, at in call.tail.stores if original and at.holds_same(original)), None)
+    if value is None or to_place is None:
+        return None
+    if any(x.buffer is to.buffer and not x.holds_same(to_place) for x in call.reads):
+        return None
+    return replace(call, tail=replace(call.tail, stores=[*call.tail.stores, (value, to_place)]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -12,18 +11,17 @@ from tickwise.plan.places import Place
 from tickwise.plan.schedule import Call
 from tickwise.plan.target import Target
 
+ENOUGH_PARTS = 8  # for a few threads to get nearly equal shares
+
 
 @dataclass(frozen=True)
 class Split:
-    """Threads may share a call by cutting this axis of its shape at multiples of `grain`."""
+    """Threads may share a call by cutting these axes of its shape, taken as one."""
 
-    axis: int
-    grain: int = 1
-
-    @classmethod
-    def longest(cls, call: Call, axes: Iterable[int]) -> Split | None:
-        axis = max(axes, key=call.result.shape.__getitem__)
-        return cls(axis) if call.result.shape[axis] > 1 else None
+    axes: tuple[int, ...]
+    grain: int = 1  # the cuts lie at its multiples
+    most_parts: int | None = None  # where each needs a workspace
+    least_items: int = 1  # a smaller batch is over before another thread could help
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,11 @@ class Kernel:
     @classmethod
     def applies(cls, call: Call) -> bool:
         return call.head is not None and isinstance(call.head.op, cls.primitive)
+
+    @classmethod
+    def suits(cls, call: Call, target: Target) -> bool:
+        """Whether it can on this target, given that it applies."""
+        return True
 
     @classmethod
     def misfits(cls, call: Call) -> list[Place]:
@@ -58,8 +61,8 @@ class Kernel:
         return ()
 
     def split(self, call: Call, target: Target) -> Split | None:
-        """Items and frames never depend on one another."""
-        return Split.longest(call, (0, 1))
+        """The axes of one of its loops, whose trips do not depend on one another."""
+        return None
 
     def describe(self, call: Call) -> str:
         """For `explain`."""

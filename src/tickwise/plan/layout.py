@@ -6,19 +6,21 @@ needs their result. A copy is made only where strides cannot express that.
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tickwise.ir import FLOAT, INDEX, Kind, Node, Role, Tensor, constant
+from tickwise.ir.storage import Values
 from tickwise.ops.primitives import loops
 from tickwise.ops.primitives.history import Remember, Taps
+from tickwise.ops.primitives.products import Dense
 from tickwise.ops.primitives.replicas import ReplicaIndex, Replicas
 from tickwise.ops.primitives.tables import Put
 from tickwise.ops.primitives.views import Concat, Contiguous, Expand, Reshape, Slide, Transpose
 from tickwise.plan.fuse import Fused, Group
-from tickwise.plan.packing import AsIs
 from tickwise.plan.places import Buffer, Counter, Place, Space
 from tickwise.plan.schedule import Call, Function, Loop, Mend, Schedule, State, Statement, Tail
 from tickwise.plan.target import Batch, Target
@@ -29,7 +31,7 @@ _NARROW_FRAME = 4  # below this, a producer is better off with vectors along tim
 
 
 def lay_out(machine: Machine, step: Fused, setup: Fused, target: Target) -> Schedule:
-    kept = _Kept(target.batch, machine.replicas)
+    kept = _Kept(target.batch, machine.replicas, _tied(machine))
     stepping, starting = (_Layout(kept, n, machine.replicas) for n in (target.batch.items, 1))
     inputs = tuple(stepping.destination(x).buffer for x in machine.step.inputs)
     outputs = [(y, stepping.scratch(y)) for y in machine.outputs]
@@ -58,19 +60,27 @@ def _has_denormal_literal(machine: Machine) -> bool:
     return any(value and abs(value) < np.finfo(FLOAT).tiny for value in literals)
 
 
+def _tied(machine: Machine) -> set[Values]:
+    nodes = (*machine.step.walk(), *machine.setup.walk())
+    uses = collections.Counter(x.values for node in nodes for x in node.inputs)
+    matrices = (node.inputs[1] for node in nodes if node.op == Dense(groups=1))
+    return {x.held for x in matrices if uses[x.values] > 1}
+
+
 @dataclass
 class _Kept:
     """The buffers of constants and variables, which all graphs of a machine share."""
 
     batch: Batch
     replicas: int
+    tied: set[Values]
     buffers: dict[Tensor, Buffer] = field(default_factory=dict)
 
     def place(self, x: Tensor) -> Place:
         rows = 1 if x.kind is Kind.CONSTANT else self.replicas
         if x not in self.buffers:
             self.buffers[x] = (
-                Buffer(Space.WEIGHTS, x.dtype, x.frame_size, x, AsIs(x))
+                Buffer.of_constant(x, tied=x.held in self.tied)
                 if x.kind is Kind.CONSTANT
                 else Buffer(Space.STATE, x.dtype, rows * x.frame_size, x, pooled=self.batch.pooled)
             )
@@ -88,6 +98,7 @@ class _Kept:
                 (past.rows + batch.ticks * x.rows) * x.frame_size,
                 pooled=batch.pooled,
                 frame=x.frame_size,
+                is_mended_late=isinstance(history.op.fill, str),
                 cursor=Buffer(Space.SCRATCH, _CURSOR, batch.items) if batch.pooled else None,
             )
         return self.buffers[past]

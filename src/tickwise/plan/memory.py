@@ -1,5 +1,6 @@
 """Gives every buffer a byte offset: in the scratch, in the weights, or in a stream's state."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ import numpy as np
 
 from tickwise.plan.arena import ALIGNMENT, Lifetime, aligned, arrange
 from tickwise.plan.names import Label, labels
+from tickwise.plan.packing import Recipe, Reversible
 from tickwise.plan.places import Buffer, Space
 from tickwise.plan.schedule import Function, Loop, Schedule, Statement, buffers_of
 
@@ -22,17 +24,38 @@ class Memory:
     lifetimes: Mapping[Buffer, Lifetime]  # of the step's scratch
     scratch_bytes: int
     weight_bytes: int
+    shared_at: int  # where the weights begin that other builds of the model have too
     state_bytes: int
 
     def view(self, block: np.ndarray, buffer: Buffer) -> np.ndarray:
         """A buffer's elements, within the bytes of its block."""
         return block[self.offsets[buffer] :][: buffer.nbytes].view(buffer.dtype)
 
+    @property
+    def shared(self) -> tuple[tuple[Recipe, int], ...]:
+        """Equal for builds that can use the same block of shared weights."""
+        own = (each for each in self.offsets.items() if each[0].shared)
+        return tuple({b.recipe: at - self.shared_at for b, at in own if b.recipe}.items())
+
     def pack_weights(self, block: np.ndarray) -> None:
         """Follows each recipe. The bytes must be zero."""
+        self.pack_own(block)
+        self.pack_shared(block[self.shared_at :])
+
+    def pack_own(self, block: np.ndarray) -> None:
         for buffer in self.offsets:
-            if buffer.recipe is not None:
+            if buffer.recipe is not None and not buffer.shared:
                 buffer.recipe.pack(self.view(block, buffer))
+
+    def pack_shared(self, block: np.ndarray, adopt: bool = False) -> None:
+        """To `adopt` them is to keep no other copy of these weights."""
+        for buffer, at in self.offsets.items():
+            if (recipe := buffer.recipe) is not None and buffer.shared:
+                view = block[at - self.shared_at :][: buffer.nbytes].view(buffer.dtype)
+                recipe.pack(view)
+                if adopt:
+                    assert isinstance(recipe, Reversible)
+                    recipe.values.move(functools.partial(recipe.unpack, view))
 
 
 def _uses(statements: Sequence[Statement], elsewhere: set[Buffer]) -> list[list[Buffer]]:
@@ -78,13 +101,18 @@ def allocate(schedule: Schedule) -> Schedule:
     # In the order of use, so that the hardware prefetcher runs ahead from layer to layer.
     used = [buffer for each in (*step.statements, *setup.statements) for buffer in buffers_of(each)]
     weights = [buffer for buffer in used if buffer.space is Space.WEIGHTS]
-    weight_bytes = _in_a_row(sorted(weights, key=lambda each: each.nbytes < ALIGNMENT), offsets)
-    kept = sorted([*state.queues, *state.variables.values()], key=lambda buffer: buffer.nbytes)
+    own = sorted((x for x in weights if not x.shared), key=lambda x: x.nbytes < ALIGNMENT)
+    shared_at = aligned(_in_a_row(own, offsets) + SLACK)
+    weight_bytes = _in_a_row((x for x in weights if x.shared), offsets, shared_at)
+    weight_bytes += SLACK * (weight_bytes > shared_at)
+    kept = sorted(
+        [*state.queues, *state.variables.values(), *state.caches], key=lambda buffer: buffer.nbytes
+    )
     state_bytes = _in_a_row(kept, offsets, _CLOCK_BYTES)
     lifetimes, scratch_bytes = _lifetimes(step), 0
-    for own in (lifetimes, _lifetimes(setup)):
-        placed, size = arrange(own)
-        offsets.update({buffer: placed[buffer] for buffer in own})
+    for each in (lifetimes, _lifetimes(setup)):
+        placed, size = arrange(each)
+        offsets.update({buffer: placed[buffer] for buffer in each})
         scratch_bytes = max(scratch_bytes, size)
-    sizes = scratch_bytes + SLACK, weight_bytes + SLACK, state_bytes
+    sizes = scratch_bytes + SLACK, weight_bytes, shared_at, state_bytes
     return replace(schedule, memory=Memory(offsets, labels(schedule), lifetimes, *sizes))

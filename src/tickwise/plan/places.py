@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.ir import Tensor, Window
-from tickwise.plan.packing import Recipe
+from tickwise.ir.storage import FLOAT32
+from tickwise.plan.packing import AsIs, Recipe
 
+LARGE_BYTES = 256 << 10  # weights of this size seldom stay in a core's own cache
 Runs: TypeAlias = tuple[tuple[int, ...], ...]  # each is some axes that one loop walks
 
 
@@ -36,9 +38,17 @@ class Buffer:
     elements: int
     tensor: Tensor | None = None  # the one that it was made for
     recipe: Recipe | None = None  # of weights
+    shared: bool = False  # weights that every build of a model packs alike, and so holds once
+    tied: bool = False  # a matrix that a product reads, and something else too
     pooled: bool = False  # whether each item of a batch finds its stream's copy in a table
     frame: int = 0  # a ring's elements per frame
+    is_mended_late: bool = False  # of a ring: padding may overwrite frames of earlier ticks
     cursor: Buffer | None = None  # the scratch that holds a pooled ring's head for each item
+
+    @classmethod
+    def of_constant(cls, x: Tensor, tied: bool = False) -> Buffer:
+        shared = x.nbytes >= LARGE_BYTES and x.storage is FLOAT32
+        return cls(Space.WEIGHTS, x.dtype, x.frame_size, x, AsIs(x.held), shared, tied)
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +85,10 @@ class Place:
     def scratch(cls, dtype: np.dtype[Any], shape: Sequence[int], x: Tensor | None = None) -> Place:
         return cls.dense(Buffer(Space.SCRATCH, dtype, math.prod(shape), x), shape)
 
+    @classmethod
+    def whole(cls, buffer: Buffer) -> Place:
+        return cls.dense(buffer, (1, 1, buffer.elements))
+
     @property
     def has_contiguous_rows(self) -> bool:
         """Whether a plain pointer walks its last axis."""
@@ -85,6 +99,10 @@ class Place:
     def size(self, axes: Iterable[int]) -> int:
         """How many indices these axes have together."""
         return math.prod(self.shape[axis] for axis in axes)
+
+    def usual_size(self, axes: Sequence[int], items: int) -> int:
+        """Likewise, in a batch of this many items."""
+        return math.prod(self.shape[axis] if axis else min(items, self.shape[0]) for axis in axes)
 
     def wraps(self, axis: int) -> bool:
         """Whether a step along this axis goes to another frame of a ring."""

@@ -42,7 +42,7 @@ def schedule(schedule: Schedule) -> str:
         if own.kernel is not None:
             yield f"  kernel {own.kernel}"
         if own.split is not None:
-            yield f"  splits along axis {own.split.axis}, at multiples of {own.split.grain}"
+            yield f"  {own.split}"
 
     def lines(statements: Sequence[Statement]) -> Iterator[str]:
         for each in statements:

@@ -51,7 +51,7 @@ class Call:
     operands: tuple[Place, ...]  # the head's; a kernel may put packed weights among them
     tail: Tail
     kernel: Kernel | None = None
-    workspace: tuple[Place, ...] = ()  # the kernel's own, for the length of the call
+    workspace: tuple[Place, ...] = ()  # the kernel's own: scratch, or a cache in the state
     split: Split | None = None
 
     @classmethod
@@ -145,6 +145,7 @@ class State:
     queues: tuple[Buffer, ...]  # for each input, the frames that do not fill a tick yet
     variables: Mapping[Tensor, Buffer]  # the past of a history has its ring here
     rings: Mapping[Buffer, History]
+    caches: tuple[Buffer, ...] = ()  # what kernels derive from the rings; a start zeroes them
 
 
 @dataclass(frozen=True)

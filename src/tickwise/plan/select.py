@@ -1,31 +1,65 @@
 """Gives each call the cheapest kernel that applies, with the copies that this kernel needs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tickwise.errors import Unsupported
-from tickwise.plan.kernel import Kernel
-from tickwise.plan.places import Place
-from tickwise.plan.schedule import Call, Loop, Schedule, Statement
+from tickwise.plan.kernel import Kernel, Split
+from tickwise.plan.packing import Recipe
+from tickwise.plan.places import Buffer, Place, Space
+from tickwise.plan.schedule import Call, Function, Loop, Schedule, Statement, calls_of
 from tickwise.plan.target import Target
+
+# Handing a part to another thread and back costs some hundreds of cycles, and its data more.
+_SHARED_CYCLES = 4000
+_SHARED_IN_FULL_BATCH = 50_000
 
 
 def select_kernels(schedule: Schedule) -> Schedule:
-    return schedule.rewritten(lambda function: [*_selected(function.statements, schedule.target)])
+    packed: dict[Recipe, Buffer] = {}
+
+    def once(place: Place) -> Place:
+        if (recipe := place.buffer.recipe) is None:
+            return place
+        return replace(place, buffer=packed.setdefault(recipe, place.buffer))
+
+    def selected(statements: Sequence[Statement], target: Target) -> Iterator[Statement]:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                yield replace(statement, body=tuple(selected(statement.body, target)))
+            elif isinstance(statement, Call):
+                for call in _cheapest(statement, target)[1]:
+                    yield replace(call, operands=tuple(map(once, call.operands)))
+            else:
+                yield statement
+
+    def of(function: Function) -> list[Statement]:
+        threads = schedule.target.threads and function is schedule.step
+        return [*selected(function.statements, replace(schedule.target, threads=threads))]
+
+    chosen = schedule.rewritten(of)
+    own = (x.buffer for call in calls_of(chosen.step.statements) for x in call.workspace)
+    caches = tuple(buffer for buffer in own if buffer.space is Space.STATE)
+    return replace(chosen, state=replace(chosen.state, caches=caches))
 
 
-def _selected(statements: Sequence[Statement], target: Target) -> Iterator[Statement]:
-    for statement in statements:
-        if isinstance(statement, Loop):
-            yield replace(statement, body=tuple(_selected(statement.body, target)))
-        elif isinstance(statement, Call):
-            yield from _cheapest(statement, target)[1]
-        else:
-            yield statement
+def _split(call: Call, kernel: Kernel, cycles: float, target: Target) -> Split | None:
+    """Only where it saves time, and where the parts write to different elements."""
+    items = call.result.shape[0]
+    least = max(1, math.ceil(_SHARED_CYCLES * items / max(cycles, 1)))
+    is_worth = least <= min(items, target.batch.usual) or cycles >= _SHARED_IN_FULL_BATCH
+    if not (target.threads and is_worth) or (split := kernel.split(call, target)) is None:
+        return None
+    for _, y in call.tail.stores:
+        if any(y.shape[axis] > 1 and not y.strides[axis] for axis in split.axes):
+            return None
+    return replace(split, least_items=least)
 
 
 def _cheapest(call: Call, target: Target) -> tuple[float, list[Call]]:
-    offers = [_offer(record, call, target) for record in target.kernels if record.applies(call)]
+    able = (each for each in target.kernels if each.applies(call) and each.suits(call, target))
+    offers = [_offer(record, call, target) for record in able]
     if not offers:
         node = call.nodes[0]
         raise Unsupported(
@@ -52,12 +86,13 @@ def _offer(record: type[Kernel], call: Call, target: Target) -> tuple[float, lis
         stores = [(y, staged.get(place, place)) for y, place in call.tail.stores]
         call = replace(call, operands=operands, tail=replace(call.tail, stores=stores))
     kernel = record.choose(call, target)
+    cycles = kernel.cost(call, target)
     chosen = replace(
         call,
         kernel=kernel,
         operands=kernel.packed(call, target),
         workspace=kernel.workspace(call, target),
-        split=kernel.split(call, target),
+        split=_split(call, kernel, cycles, target),
     )
-    parts = [*before, (kernel.cost(call, target), [chosen]), *after]
+    parts = [*before, (cycles, [chosen]), *after]
     return sum(cost for cost, _ in parts), [each for _, calls in parts for each in calls]

@@ -16,6 +16,12 @@ class Batch:
     ticks: int = 1
     streams: int = 1
     items: int = 1
+    chunk: int | None = None  # the ticks of a usual push, where `ticks` allows for longer ones
+
+    @property
+    def usual(self) -> int:
+        """The items of most steps."""
+        return self.chunk or self.items
 
     @property
     def pooled(self) -> bool:
@@ -32,4 +38,5 @@ class Target:
     shuffle_cycles: float = 2  # to add neighbouring lanes of two vectors
     l1_bytes: int = 24 << 10  # the share of the first-level cache that weights may count on
     l2_bytes_per_cycle: int = 32
+    threads: bool = False  # whether a team may share the calls of a step
     batch: Batch = field(default_factory=Batch)

@@ -9,6 +9,7 @@ from typing import Any, Self
 from tickwise import pipeline
 from tickwise.errors import BadInput, Error, OutOfMemory
 from tickwise.ir.model import Model
+from tickwise.ir.storage import NARROW, Storage
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.ports import Flavour
 from tickwise.stream.machine import Machine
@@ -49,6 +50,13 @@ def frame_count(name: str, value: Any) -> int | None:
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) > 0):
         raise BadInput(f"{name}: expected a positive number of frames, got {value!r}")
     return None if value is None else int(value)
+
+
+def weight_format(name: Any) -> Storage | None:
+    """None for "exact"."""
+    if not (isinstance(name, str) and name in ("exact", *NARROW)):
+        raise BadInput(f"weights: expected 'exact', 'float16', 'bfloat16' or 'int8', got {name!r}")
+    return NARROW.get(name)
 
 
 def build(model: Model, options: Options, flavour: Flavour) -> Interface:

@@ -5,20 +5,31 @@ The checksum is the SHA-256 of the whole file, with zeros in the place of its ow
 """
 
 import hashlib
+import io
 import json
+import math
+import mmap
+import operator
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from tickwise.errors import BadInput
 from tickwise.ir.dtypes import MODEL_DTYPES
+from tickwise.stream.limits import MOST_BYTES
 
 _BLANK = "0" * 64
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
+_SNIFFED_BYTES = 64
+_PAGED = 128 << 10
+_ENVELOPE = ("checksum", "kind", "version", "content")
+_DTYPES = {  # by their names in safetensors
+    "BOOL" if each.kind == "b" else f"{each.kind.upper()}{8 * each.itemsize}": each
+    for each in MODEL_DTYPES.values()
+}
 
 
 def _checksum(data: bytes, at: int) -> str:
@@ -38,28 +49,48 @@ def seal(kind: str, version: int, content: Any, arrays: Mapping[str, np.ndarray]
     return b"".join([view[:at], _checksum(data, at).encode(), view[at + len(_BLANK) :]])
 
 
-def is_sealed(start: bytes) -> bool:
-    """Whether a file that starts with these 64 bytes can be one of ours."""
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= _MOST_HEADER_BYTES
-
-
-def _envelope(kind: str, data: bytes) -> dict[str, Any]:
+def _header(kind: str, file: BinaryIO) -> tuple[bytes, dict[str, Any], dict[str, Any]]:
+    """Its bytes, the table of arrays, and our envelope. A foreign file may have no end."""
+    start = file.read(8)
+    size = int.from_bytes(start, "little")
+    start += file.read(size if size <= _MOST_HEADER_BYTES else _SNIFFED_BYTES)
     try:
-        if is_sealed(data[:64]):
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            envelope = json.loads(header["__metadata__"]["tickwise"])
-            if re.fullmatch("[0-9a-f]{64}", envelope["checksum"]):
-                return {key: envelope[key] for key in ("checksum", "kind", "version", "content")}
+        table = json.loads(start[8:])
+        envelope = json.loads(table["__metadata__"]["tickwise"])
+        if re.fullmatch("[0-9a-f]{64}", envelope["checksum"]):
+            del table["__metadata__"]
+            return start, table, {key: envelope[key] for key in _ENVELOPE}
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    if b'"tickwise"' in data[:64]:
+    if b'"tickwise"' in start[:_SNIFFED_BYTES]:
         raise BadInput("it is damaged or cut short")
-    raise BadInput(f"it is not a tickwise {kind}" if data else "it is empty")
+    raise BadInput(f"it is not a tickwise {kind}" if start else "it is empty")
 
 
-def unseal(kind: str, newest: int, data: bytes) -> tuple[Any, dict[str, np.ndarray]]:
+def _arrays(table: dict[str, Any], file: BinaryIO, digest: Any) -> dict[str, np.ndarray]:
+    """safetensors would hold the file twice. Here each array's memory can be given back alone."""
+    arrays, at = {}, 0
+    for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise BadInput(f"its array {name!r:.40} has the dtype {entry['dtype']!r:.20}")
+        size = math.prod(map(operator.index, entry["shape"])) * dtype.itemsize
+        if entry["data_offsets"] != [at, at + size] or not 0 <= size <= MOST_BYTES:
+            raise ValueError(f"the place of {name}")
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY) if size > _PAGED else bytearray(size)
+        got = file.readinto(memory)  # type: ignore[attr-defined]
+        digest.update(memoryview(memory)[:got])
+        if got < size:
+            raise ValueError(f"the size of {name}")
+        arrays[name], at = np.frombuffer(memory, dtype).reshape(entry["shape"]), at + size
+        if dtype.kind == "b" and arrays[name].view(np.uint8).max(initial=0) > 1:
+            raise BadInput(f"its array {name!r:.40} holds a bool that is neither 0 nor 1")
+    return arrays
+
+
+def unseal(kind: str, newest: int, data: bytes | BinaryIO) -> tuple[Any, dict[str, np.ndarray]]:
     """The content and the arrays. A `BadInput` says what is wrong with "it"."""
-    envelope = _envelope(kind, data)
+    file = io.BytesIO(data) if isinstance(data, bytes) else data
+    start, table, envelope = _header(kind, file)
     version, checksum = envelope["version"], envelope["checksum"]
     # The version comes first, since a later one may be summed in another way.
     if envelope["kind"] == kind and type(version) is int and version > newest:
@@ -67,19 +98,22 @@ def unseal(kind: str, newest: int, data: bytes) -> tuple[Any, dict[str, np.ndarr
             f"it has format version {version!r:.20}, and this tickwise reads up to {newest}; "
             "upgrade tickwise"
         )
-    if _checksum(data, data.find(checksum.encode())) != checksum:
+    digest, fault = hashlib.sha256(start.replace(checksum.encode(), _BLANK.encode(), 1)), None
+    try:
+        arrays = _arrays(table, file, digest)
+    except BadInput as cause:
+        fault = cause
+    except (KeyError, TypeError, ValueError) as cause:
+        fault = BadInput(f"its arrays cannot be read: {cause!r:.120}")
+    while rest := file.read(_PAGED):
+        digest.update(rest)
+        fault = fault or BadInput("its arrays cannot be read: they end before it does")
+    if digest.hexdigest() != checksum:
         raise BadInput("it is damaged or cut short: its checksum does not match")
     if envelope["kind"] != kind:
         raise BadInput(f"it is a tickwise {envelope['kind']!r:.20}, not a {kind}")
     if type(version) is not int or version < 1:
         raise BadInput(f"there is no format version {version!r:.20}")
-    try:
-        arrays = safetensors.numpy.load(data)
-    except (safetensors.SafetensorError, KeyError, ValueError) as cause:
-        raise BadInput(f"its arrays cannot be read: {cause!r:.120}") from None
-    for name, array in arrays.items():
-        if array.dtype.name not in MODEL_DTYPES:
-            raise BadInput(f"its array {name!r:.40} has the dtype {array.dtype}")
-        if array.dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
-            raise BadInput(f"its array {name!r:.40} holds a bool that is neither 0 nor 1")
+    if fault:
+        raise fault
     return envelope["content"], arrays

@@ -4,7 +4,7 @@ import os
 from typing import Any, Literal
 
 from tickwise.errors import BadInput, Error, OutOfMemory, Unsupported
-from tickwise.runtime import container, saved
+from tickwise.runtime import saved
 from tickwise.runtime.build import Options
 from tickwise.runtime.program import Program
 
@@ -25,7 +25,8 @@ def load(
     Options.checked(chunk, backend, device, None)
     refusal = f"cannot load {os.fspath(path)!r}"
     try:
-        model, stored = saved.read(_contents(path))
+        with open(path, "rb") as file:
+            model, stored = saved.read(file)
     except OSError as cause:
         raise BadInput(f"{refusal}: {cause.strerror or cause}") from cause
     except MemoryError:
@@ -43,10 +44,3 @@ def load(
         raise
     except Exception as cause:  # a well-formed graph of a kind that no importer makes
         raise BadInput(f"{refusal}: its graph cannot be streamed ({cause!r:.120})") from cause
-
-
-def _contents(path: str | os.PathLike[str]) -> bytes:
-    with open(path, "rb") as file:
-        start = file.read(64)
-        # A foreign file may be huge, or have no end.
-        return start + file.read() if container.is_sealed(start) else start

@@ -43,7 +43,7 @@ class Pool:
     def __init__(self, interface: Interface, threads: int) -> None:
         self._interface = interface
         self._states = interface.engine.states("pool")
-        self._worker = self._states.worker(threads)
+        self._worker = self._states.worker(threads, "pool")
         self._routes = Routes(interface, self._worker)
         self._handles: dict[int, int] = {}
         self._fixed: dict[int, list[Any]] = {}

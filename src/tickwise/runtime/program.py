@@ -62,21 +62,21 @@ class Program:
         ]
         return interface.result(whole, ports.flavour_of(streamed[0]))
 
-    def stream(self, *fixed: Any) -> Stream:
-        """A fresh stream, given the inputs that have no time axis."""
-        return Stream(self._interface, self._interface.engine.states("stream"), fixed)
+    def stream(self, *fixed: Any, threads: int = 1) -> Stream:
+        """A fresh stream, given the inputs that have no time axis.
 
-    def resume(self, snapshot: bytes) -> Stream:
+        Up to `threads` cores share each of its steps. The results are the same, bit for bit.
+        """
+        states = self._interface.engine.states("stream")
+        return Stream(self._interface, states, fixed, _thread_count(threads))
+
+    def resume(self, snapshot: bytes, *, threads: int = 1) -> Stream:
         """A stream that goes on from a snapshot of this model, wherever that was taken."""
-        return Stream._resumed(self._interface, snapshot)
+        return Stream._resumed(self._interface, snapshot, _thread_count(threads))
 
     def pool(self, threads: int = 1) -> Pool:
         """An empty pool, whose pushes use up to `threads` cores."""
-        if not isinstance(threads, int) or not 0 < threads <= limits.MOST_THREADS:
-            raise BadInput(
-                f"threads: expected a positive int up to {limits.MOST_THREADS}, got {threads!r}"
-            )
-        return Pool(self._interface, threads)
+        return Pool(self._interface, _thread_count(threads))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the weights to one `.tick` file, for `tw.load` on any machine."""
@@ -167,6 +167,11 @@ class Program:
         return self._interface.engine.state_bytes
 
     @property
+    def weight_bytes(self) -> int:
+        """What the weights take in memory, once for all streams."""
+        return self._interface.engine.weight_bytes
+
+    @property
     def _fingerprint(self) -> str:
         return self._interface.fingerprint
 
@@ -201,6 +206,14 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<tickwise.Program: {self._summary()}>"
+
+
+def _thread_count(threads: Any) -> int:
+    if not isinstance(threads, int) or not 0 < threads <= limits.MOST_THREADS:
+        raise BadInput(
+            f"threads: expected a positive int up to {limits.MOST_THREADS}, got {threads!r}"
+        )
+    return threads
 
 
 def _unpickled(data: bytes, options: Options, flavour: ports.Flavour) -> Program:

@@ -1,17 +1,22 @@
 """The `.tick` format: a model's offline graph and weights, before any streaming or layout."""
 
-from typing import Any
+from typing import Any, BinaryIO
+
+import numpy as np
 
 from tickwise.errors import BadInput
 from tickwise.ir import Tensor
 from tickwise.ir.model import Limit, Model, Port, Requirement
+from tickwise.ir.storage import FLOAT16, FLOAT32, NARROW, Storage, Values
 from tickwise.runtime import container, structure
 from tickwise.runtime.build import Options
 from tickwise.runtime.explain import printable
-from tickwise.runtime.serial import Decoder, Encoder, expect, fields
+from tickwise.runtime.serial import Decoder, Encoder, expect, fields, look_up
 from tickwise.stream.verify import verify
+from tickwise.stream.weights import stored
 
-VERSION = 1
+VERSION = 2  # adds "weights". A program that needs none of that is written as version 1.
+_FLOAT16_EXPONENT = 0x7C00
 
 
 def write(model: Model, options: Options) -> bytes:
@@ -30,9 +35,56 @@ def write(model: Model, options: Options) -> bytes:
         "chunk": options.chunk,
         "sample_rate": options.sample_rate,
     }
-    return container.seal(
-        "program", VERSION, {**content, "tables": encoder.tables()}, encoder.arrays
-    )
+    content["tables"] = encoder.tables()
+    arrays, weights = _encode_weights(encoder.constants)
+    if not weights:
+        return container.seal("program", 1, content, arrays)
+    return container.seal("program", VERSION, {**content, "weights": weights}, arrays)
+
+
+def _encode_weights(constants: dict[str, Values]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays, and an entry for each constant that is narrow, or is another's twin."""
+    arrays, weights, first = {}, dict[str, Any](), dict[Values, str]()
+    for name, values in constants.items():
+        if first.setdefault(values, name) != name:
+            weights[name] = {"same_as": first[values]}
+        elif values.storage is FLOAT32:
+            arrays[name] = values.words
+        else:
+            weights[name] = {"storage": values.storage.name}
+            arrays[name] = values.words.view(_word_type(values.storage))
+            if values.scales is not None:
+                arrays[f"{name}.scales"] = values.scales
+    return arrays, weights
+
+
+def _word_type(storage: Storage) -> str:
+    return f"int{8 * storage.dtype.itemsize}"
+
+
+def _decode_weights(weights: Any, arrays: dict[str, np.ndarray]) -> dict[str, Values]:
+    """It empties `arrays`."""
+    constants, twins = {}, {}
+    for name, entry in expect(weights, dict).items():
+        if "same_as" in expect(entry, dict):
+            (twins[name],) = fields(entry, "same_as")
+            continue
+        storage = look_up(NARROW, fields(entry, "storage")[0], "format of weights")
+        words, scales = look_up(arrays, name, "array"), None
+        if words.dtype != _word_type(storage) or words.ndim < 2:
+            raise BadInput(f"its array {name!r:.40} is no matrix in {storage.name}")
+        if storage.is_scaled:
+            scales = look_up(arrays, f"{name}.scales", "array")
+            del arrays[f"{name}.scales"]
+            if scales.dtype != FLOAT32.dtype or scales.shape != words.shape[:1]:
+                raise BadInput(f"its array {name!r:.40} needs one float32 scale for each row")
+        if storage is FLOAT16 and (words & _FLOAT16_EXPONENT).max(initial=0) == _FLOAT16_EXPONENT:
+            raise BadInput(f"its array {name!r:.40} holds a float16 that is not finite")
+        constants[name] = Values(arrays.pop(name).view(storage.dtype), storage, scales)
+    constants |= {name: Values(arrays.pop(name)) for name in [*arrays]}
+    if not twins.keys().isdisjoint(constants):
+        raise BadInput("a constant has two values")
+    return constants | {name: look_up(constants, other, "array") for name, other in twins.items()}
 
 
 def _encode_port(port: Port) -> dict[str, Any]:
@@ -44,15 +96,16 @@ def _encode_port(port: Port) -> dict[str, Any]:
     }
 
 
-def read(data: bytes) -> tuple[Model, Options]:
+def read(data: bytes | BinaryIO) -> tuple[Model, Options]:
     """A verified model, and the `chunk` and `sample_rate` that it was compiled with."""
     content, arrays = container.unseal("program", VERSION, data)
+    constants = _decode_weights(expect(content, dict).pop("weights", {}), arrays)
     encoded, inputs, outputs, nesting, needs, limit, remembers_all, chunk, rate, tables = fields(
         content,
         *("graph", "inputs", "outputs", "structure", "requirements", "limit", "remembers_all"),
         *("chunk", "sample_rate", "tables"),
     )
-    decoder = Decoder(tables, arrays)
+    decoder = Decoder(tables, constants)
     verify(graph := decoder.graph(encoded))
     if nesting is None and len(graph.outputs) > 1:
         raise BadInput("several outputs need a structure")
@@ -67,7 +120,7 @@ def read(data: bytes) -> tuple[Model, Options]:
     )
     rate = rate if rate is None or type(rate) is float else expect(rate, int)
     chunk = chunk if chunk is None else expect(chunk, int)
-    return model, Options.checked(chunk, "native", "cpu", rate)
+    return stored(model), Options.checked(chunk, "native", "cpu", rate)
 
 
 def _text(value: Any) -> str:

@@ -16,6 +16,7 @@ from tickwise.errors import BadInput
 from tickwise.ir.dtypes import MODEL_DTYPES
 from tickwise.ir.graph import Graph, Kind, Node, Tensor, constant
 from tickwise.ir.length import Floor, Length, Max, Size
+from tickwise.ir.storage import Values
 from tickwise.ir.window import Window
 from tickwise.ops.primitives.base import PRIMITIVES, primitive_of
 
@@ -60,7 +61,7 @@ class Encoder:
     """Numbers tensors and lengths in the order of use, so that equal graphs encode equally."""
 
     def __init__(self, with_sources: bool = True) -> None:
-        self.arrays: dict[str, np.ndarray] = {}
+        self.constants: dict[str, Values] = {}
         self._with_sources = with_sources
         self._tensors: dict[Tensor, int] = {}
         self._lengths: dict[Size, int] = {}
@@ -72,8 +73,7 @@ class Encoder:
 
     def _described(self, x: Tensor, number: int) -> Any:
         if x.kind is Kind.CONSTANT:
-            assert x.value is not None
-            self.arrays[f"constant.{number}"] = x.value[0, ...]
+            self.constants[f"constant.{number}"] = x.held
             return f"constant.{number}"
         frames = None if x.frames is None else self.size(x.frames)
         return {"frames": frames, "frame": [*map(int, x.frame)], "dtype": x.dtype.name}
@@ -154,16 +154,16 @@ def _decode_size(value: Any, depth: int = 0) -> Size:
 
 
 class Decoder:
-    def __init__(self, tables: Any, arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, tables: Any, constants: Mapping[str, Values]) -> None:
         lengths, tensors = fields(tables, "lengths", "tensors")
         self.lengths = [_decode_size(size) for size in expect(lengths, list)]
-        self._tensors = [self._tensor(x, arrays) for x in expect(tensors, list)]
-        if sorted(x for x in tensors if type(x) is str) != sorted(arrays):
+        self._tensors = [self._tensor(x, constants) for x in expect(tensors, list)]
+        if sorted(x for x in tensors if type(x) is str) != sorted(constants):
             raise BadInput("each array must be the value of one constant")
 
-    def _tensor(self, value: Any, arrays: Mapping[str, np.ndarray]) -> Tensor:
+    def _tensor(self, value: Any, constants: Mapping[str, Values]) -> Tensor:
         if type(value) is str:
-            return constant(look_up(arrays, value, "array"))
+            return constant(look_up(constants, value, "array"))
         frames, frame, dtype = fields(value, "frames", "frame", "dtype")
         return Tensor(
             None if frames is None else self.size(frames),

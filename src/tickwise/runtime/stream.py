@@ -25,10 +25,12 @@ class Stream:
     Made by `Program.stream`. Calls from several threads take turns.
     """
 
-    def __init__(self, interface: Interface, states: States, fixed: Sequence[Any]) -> None:
+    def __init__(
+        self, interface: Interface, states: States, fixed: Sequence[Any], threads: int = 1
+    ) -> None:
         self._interface, self._states = interface, states
         self._fixed = interface.fixed_inputs(fixed)
-        self._worker, self._handle = states.worker(), states.acquire()
+        self._worker, self._handle = states.worker(threads), states.acquire()
         self._flavour = interface.flavour
         self._routes = Routes(interface, self._worker)
         self._latest: tuple[Any, ...] = _NO_ROUTE  # of the latest push, if that was NumPy
@@ -176,10 +178,10 @@ class Stream:
             return snapshots.write(self._interface, state, self._flavour)
 
     @classmethod
-    def _resumed(cls, interface: Interface, snapshot: bytes) -> Stream:
+    def _resumed(cls, interface: Interface, snapshot: bytes, threads: int) -> Stream:
         state, flavour = snapshots.read(interface, snapshot)
         held, fixed = interface.state_form.restored(state)
-        stream = cls(interface, interface.engine.states("stream"), fixed)
+        stream = cls(interface, interface.engine.states("stream"), fixed, threads)
         stream._states.write(stream._handle, held)
         stream._flavour = flavour
         return stream

@@ -97,7 +97,8 @@ class States(Protocol):
     def write(self, handle: int, held: Held) -> None:
         """Make a stream that has just been started go on from `held`."""
 
-    def worker(self, threads: int = 1) -> Worker: ...
+    def worker(self, threads: int = 1, use: Use = "stream") -> Worker:
+        """A pool's threads take some streams each. Those of a stream share each step."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,9 @@ class KernelInfo:
 class Engine(Protocol):
     @property
     def state_bytes(self) -> int: ...
+
+    @property
+    def weight_bytes(self) -> int: ...
 
     @property
     def kernels(self) -> Sequence[KernelInfo]: ...

@@ -25,6 +25,7 @@ from tickwise.ops.primitives.base import (
 from tickwise.ops.primitives.time import framewise
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
+FOURIER_BASIS = "Fourier basis"  # the name of matrices that are ours, and are never rounded
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,19 @@ class Dense(Primitive):
         matrices = weight[0].flatten(1).unflatten(0, (groups, -1))
         return torch.einsum("...gk,gok->...go", grouped, matrices).flatten(-2) + bias[0]
 
-    def to_onnx(self, w: Onnx, node: Node, x: Any) -> Any:
-        """It gets no values for the weights, which it lays out itself."""
-        _, weight, bias = node.inputs
-        assert weight.value is not None and bias.value is not None
-        groups, (outputs, *taps, channels) = self.groups, weight.frame
-        matrices = weight.value.reshape(groups, outputs // groups, -1).swapaxes(1, 2)
-        depth = matrices.shape[1]
+    def to_onnx(self, w: Onnx, node: Node, x: Any, weight: Any, bias: Any) -> Any:
+        """A runtime folds the moves of the weights as it loads them."""
+        groups, (_, outputs, *taps, channels) = self.groups, weight.shape
+        depth = math.prod(taps) * channels
         if groups == 1:
-            y = w.matmul(w.reshape(x, (-1, depth)), w.constant(matrices[0]))
+            matrix = w.move_axis(w.reshape(weight, (outputs, depth)), 0, 1)
+            y = w.matmul(w.reshape(x, (-1, depth)), matrix)
         else:
+            matrices = w.move_axis(w.reshape(weight, (groups, -1, depth)), 1, 2)
             grouped = w.move_axis(w.reshape(x, (-1, math.prod(taps), groups, channels)), 2, 0)
-            y = w.matmul(w.reshape(grouped, (groups, -1, depth)), w.constant(matrices))
+            y = w.matmul(w.reshape(grouped, (groups, -1, depth)), matrices)
             y = w.reshape(w.move_axis(y, 0, 1), (-1, outputs))
-        return w.reshape(w.each("Add", y, w.constant(bias.value[0])), (-1, *node.output.frame))
+        return w.reshape(w.each("Add", y, w.reshape(bias, (outputs,))), (-1, *node.output.frame))
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor, groups: int) -> Tensor:

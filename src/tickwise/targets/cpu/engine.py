@@ -22,7 +22,7 @@ from tickwise.stream.machine import History, Machine
 from tickwise.targets.cpu import compiler, stopping
 from tickwise.targets.cpu.memory import address, allocate
 from tickwise.targets.cpu.render import Artifact
-from tickwise.targets.cpu.team import Team
+from tickwise.targets.cpu.team import PoolTeam, Team
 from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use, ticks_to_end
 from tickwise.targets.locks import new_lock
 
@@ -31,42 +31,52 @@ _HUGE_WEIGHTS = 256 << 10
 _HUGE_SCRATCH = 1 << 20
 _SHORTCUT_BYTES = 4 << 20
 _SLAB_BYTES = 64 << 20
-_CALL_FIELDS = 10  # of `tw_call` in call.h
+_CALL_FIELDS = 12  # of `tw_call` in call.h
 _BRIEF_CYCLES = 120_000_000  # too short a wait to notice, yet far more than a thread costs to start
 _COPY_BYTES = 4 << 20  # that NumPy moves between two looks at Ctrl-C
 
 
 Builder = Callable[[Machine, Target, bool], Artifact]  # the last argument asks for a profile
+SharedBlocks = dict[object, np.ndarray]  # of large weights, by how they are packed
 
 
 class Build:
     """An artifact, loaded: its library and its packed weights."""
 
-    def __init__(self, artifact: Artifact, found: compiler.Compiler, batch: Batch) -> None:
+    def __init__(
+        self, artifact: Artifact, found: compiler.Compiler, batch: Batch, blocks: SharedBlocks
+    ) -> None:
         self.machine, self.memory, self.state = artifact.machine, artifact.memory, artifact.state
         self.kernels = artifact.kernels
         self.library = compiler.load(found, str(artifact.code))
         self.library.tw_advance.restype = self.library.tw_journal.restype = ctypes.c_int64
         self.spans = stopping.spans_of(self.memory, self.state)
-        tick_cycles = effort.cycles(self.machine.step, found.target.lanes, batch.items)
+        tick_cycles = effort.cycles(self.machine.step, found.target.lanes, batch.usual)
         self.brief_ticks = max(1, int(_BRIEF_CYCLES / tick_cycles))
-        self.weights = allocate(self.memory.weight_bytes, "the weights", _HUGE_WEIGHTS)
-        self.memory.pack_weights(self.weights)
+        memory = self.memory
+        self.weights = allocate(memory.shared_at, "the weights", _HUGE_WEIGHTS)
+        memory.pack_own(self.weights)
+        if (key := memory.shared) not in blocks:
+            block = allocate(memory.weight_bytes - memory.shared_at, "the weights", _HUGE_WEIGHTS)
+            memory.pack_shared(block, adopt=not blocks)
+            blocks[key] = block
+        self.shared = blocks[key]
 
 
 class NativeEngine:
     def __init__(self, machine: Machine, chunk_units: int | None, builder: Builder) -> None:
         self._machine, self._builder = machine, builder
-        self._batch = batches.for_stream(machine, chunk_units)
+        self._usual = batches.for_stream(machine, chunk_units)
+        self._batch = batches.with_room(machine, self._usual)
         self._builds: dict[Batch, Build] = {}
+        self._blocks: SharedBlocks = {}
         self._lock = new_lock()
         self._main = self._build(self._batch)
 
     def _new_build(self, batch: Batch, profile: bool = False) -> Build:
         found = compiler.find_compiler()
-        return Build(
-            self._builder(self._machine, replace(found.target, batch=batch), profile), found, batch
-        )
+        target = replace(found.target, batch=batch, threads=batch == self._batch)
+        return Build(self._builder(self._machine, target, profile), found, batch, self._blocks)
 
     def _build(self, batch: Batch) -> Build:
         with self._lock:
@@ -83,6 +93,10 @@ class NativeEngine:
         return self.memory.state_bytes
 
     @property
+    def weight_bytes(self) -> int:
+        return self.memory.weight_bytes
+
+    @property
     def kernels(self) -> Sequence[KernelInfo]:
         return self._main.kernels
 
@@ -92,7 +106,7 @@ class NativeEngine:
     def states(self, use: Use, units: int = 0) -> NativeStates:
         machine, batch = self._machine, self._batch
         if use == "pool":
-            batch = batches.for_pool(machine, batch)
+            batch = batches.for_pool(machine, self._usual)
         elif use == "long input":
             ticks, longer = units // machine.timing.tick, batches.for_long_input(machine)
             work = ticks * batches.multiply_adds(machine.step)
@@ -193,21 +207,26 @@ class NativeStates:
         for x, frames, index in self._variables(handle):
             frames[index] = held.variables[x]
 
-    def worker(self, threads: int = 1) -> NativeWorker:
-        return NativeWorker(self, threads)
+    def worker(self, threads: int = 1, use: Use = "stream") -> NativeWorker:
+        return NativeWorker(self, threads, use)
 
 
 class NativeWorker:
-    def __init__(self, states: NativeStates, threads: int) -> None:
-        self._states, self._build = states, states.build
-        self._machine = states.build.machine
-        library, nbytes = self._build.library, self._build.memory.scratch_bytes
-        self._scratch, *others = (allocate(nbytes, "a step", _HUGE_SCRATCH) for _ in range(threads))
-        self._push: Callable[[object], int] = (
-            Team(library, others).advance if others else library.tw_advance
-        )
+    def __init__(self, states: NativeStates, threads: int, use: Use) -> None:
+        self._states, self._build = states, (build := states.build)
+        self._machine = build.machine
+        self._scratch = [
+            allocate(build.memory.scratch_bytes, "a step", _HUGE_SCRATCH)
+            for _ in range(threads if use == "pool" else 1)
+        ]
+        self._push: Callable[[object], int] = build.library.tw_advance
+        if len(self._scratch) > 1:
+            self._push = PoolTeam(build.library, self._scratch).advance
+        self._team = Team(threads) if threads > len(self._scratch) else None
         self._shared = [
-            address(array) for array in (self._build.weights, self._scratch, states.profile)
+            *map(address, (build.weights, build.shared, self._scratch[0])),
+            self._team.handle.value or 0 if self._team else 0,
+            address(states.profile),
         ]
         self._staging: list[np.ndarray] = []
         timing = self._machine.timing
@@ -242,7 +261,7 @@ class NativeWorker:
             self._states.refuse_midway()
         fixed = [np.ascontiguousarray(x) for x in fixed]
         pointers = (ctypes.c_void_p * len(fixed))(*map(address, fixed))
-        self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:2], handle)), pointers)
+        self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:3], handle)), pointers)
 
     def _bind(
         self,

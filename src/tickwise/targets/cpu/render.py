@@ -13,10 +13,10 @@ from tickwise.stream.machine import Machine
 from tickwise.targets.cpu.kernel import CpuKernel
 from tickwise.targets.cpu.symbols import Symbols
 from tickwise.targets.cpu.syntax import c_length, c_type, comment, initialiser, literal, wrapped
-from tickwise.targets.cpu.writer import Writer
+from tickwise.targets.cpu.writer import Function, Writer
 from tickwise.targets.engine import KernelInfo
 
-_HEADERS = ("vector.h", "functions.h", "history.h", "step.h")
+_HEADERS = ("vector.h", "storage.h", "functions.h", "dense.h", "history.h", "share.h", "step.h")
 STREAM_DRIVERS = ("call.h", "driver.h")
 _STATEMENTS_PER_FUNCTION = 256  # a compiler's time grows faster than a function does
 
@@ -60,7 +60,7 @@ class _Renderer:
         self.schedule, self.memory, self.profile = schedule, memory, profile
         self.machine, self.batch = schedule.machine, schedule.target.batch
         self.rings, self.symbols = schedule.state.rings, Symbols(memory)
-        self.functions: dict[tuple[str, str], str] = {}  # the name of each kernel, by its text
+        self.functions: dict[Function, str] = {}  # the name of each kernel
         self.names, self.headers = Names(), set[str](["profile.h"] * profile)
         self.kernels: list[KernelInfo] = []
 
@@ -69,10 +69,7 @@ class _Renderer:
         functions = [[*self.step()]]
         kernels, self.profile = tuple(self.kernels), False
         functions += [[*self.setup()], [*self.tables()]] if is_stream else []
-        definitions = (
-            f"{wrapped(f'TW_KERNEL void {name}({parameters}) {{')}\n{body}\n}}"
-            for (parameters, body), name in self.functions.items()
-        )
+        definitions = (function.definition(name) for function, name in self.functions.items())
         parts = [
             "/* The model. First, where each tensor lies; see step.h. */",
             "\n".join(self.symbols.definitions()),
@@ -102,6 +99,7 @@ class _Renderer:
             "RECURRENT": int(machine.is_recurrent),
             "INPUTS": len(machine.inputs),
             "OUTPUTS": len(machine.outputs),
+            "SHARED_AT": self.memory.shared_at,
         }
         clock = self.schedule.step.inputs[0]
         if any(clock in buffers_of(statement) for statement in self.schedule.step.statements):
@@ -166,8 +164,10 @@ class _Renderer:
         for index, buffer in enumerate(self.schedule.setup.inputs):
             yield f"  memcpy({self.symbols.macro(buffer)}, fixed[{index}], {buffer.nbytes});"
         yield from self.sequence(self.schedule.setup.statements)
+        for cache in (caches := self.schedule.state.caches):
+            yield f"  memset(states[0] + {self.memory.offsets[cache]}, 0, {cache.nbytes});"
         for ring, history in self.rings.items():
-            if isinstance(history.op.fill, float):
+            if isinstance(history.op.fill, float) or caches:  # nothing of an old stream gets in
                 yield f"  tw_pad_past(&{self.symbols.name(ring)}, states[0]);"
         yield "}"
 
@@ -218,10 +218,16 @@ class _Renderer:
         assert isinstance(kernel, CpuKernel)
         writer = Writer(call, kernel.operand_names, self.schedule.target.lanes, self.symbols, items)
         kernel.render(writer, call)
-        parameters, body, arguments = writer.function()
-        if (parameters, body) not in self.functions:
-            self.functions[parameters, body] = self.names.fresh(kernel.function_name(call))
+        function, arguments = writer.function()
+        if function not in self.functions:
+            self.functions[function] = self.names.fresh(kernel.function_name(call))
             self.headers.update([kernel.header] * bool(kernel.header))
-        text = f"{self.functions[parameters, body]}({arguments})"
+        name = self.functions[function]
+        if call.split is None:
+            text = f"{name}({arguments})"
+        else:
+            least = call.split.least_items
+            team = f"{items} >= {least} ? team : NULL" if least > 1 else "team"
+            text = f"tw_share_out({team}, {name}_part, &({name}_arguments){{{arguments}}})"
         self.kernels.append(KernelInfo(call.layers, kernel.describe(call)))
         return f"TW_TIMED({len(self.kernels) - 1}, {text});" if self.profile else f"{text};"

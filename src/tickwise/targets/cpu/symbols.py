@@ -52,6 +52,8 @@ class Symbols:
             if buffer in self._used:
                 kind = "tw_ring" if buffer.dtype.names else c_type(buffer.dtype)
                 where = f"TW_{buffer.space.block.upper()}({kind}, {offset})"
+                if buffer.shared:
+                    where = f"TW_SHARED({kind}, {offset - self.memory.shared_at})"
                 is_offset = buffer.pooled and buffer.space is Space.STATE
                 about = comment(self.memory.labels[buffer].owner)
                 yield f"#define {self.macro(buffer)} {offset if is_offset else where} {about}"

@@ -11,6 +11,7 @@ import numpy as np
 
 from tickwise.ir import FLOAT, Length, Size
 from tickwise.ir.dtypes import DTYPES
+from tickwise.ir.storage import Storage
 
 _COLUMNS = 100
 _SUM, _PRODUCT, _ATOM = range(3)
@@ -81,6 +82,10 @@ def c_length(size: Size, total: str) -> str:
 
 def c_type(dtype: np.dtype[Any]) -> str:
     return DTYPES[dtype.name].c
+
+
+def c_storage(storage: Storage) -> str:
+    return f"TW_{storage.name.upper()}"
 
 
 def literal(value: float, dtype: np.dtype[Any]) -> str:

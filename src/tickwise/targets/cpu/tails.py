@@ -10,24 +10,32 @@ from tickwise.plan.schedule import Tail
 from tickwise.targets.cpu.syntax import Number, c_type
 from tickwise.targets.cpu.writer import Index, Writer
 
+_COSTLY_CYCLES = 8  # of a function such as `tanh`
+
 Head = tuple[Tensor, str] | None  # the value that the kernel itself computes, and its C
+
+
+def cycles(tail: Tail) -> float:
+    """Roughly, for one vector."""
+    is_costly = (isinstance(node.op, Pointwise) and node.op.costly for node in tail.computing)
+    return sum(_COSTLY_CYCLES if each else 0.5 for each in is_costly)
 
 
 def on_lanes(
     c: Writer, tail: Tail, index: Index, axis: int, lanes: Number, head: Head = None
 ) -> None:
-    values = _evaluate(c, tail, head, True, lambda place: c.load(place, index, axis, lanes))
+    values = evaluate(c, tail, head, True, lambda place: c.load(place, index, axis, lanes))
     for y, place in tail.stores:
         c.store(place, index, axis, lanes, values[y])
 
 
 def on_scalars(c: Writer, tail: Tail, index: Index, head: Head = None) -> None:
-    values = _evaluate(c, tail, head, False, lambda place: c.element(place, index))
+    values = evaluate(c, tail, head, False, lambda place: c.element(place, index))
     for y, place in tail.stores:
         c.line(f"{c.element(place, index)} = {values[y]};")
 
 
-def _evaluate(
+def evaluate(
     c: Writer, tail: Tail, head: Head, on_lanes: bool, load: Callable[[Place], str]
 ) -> dict[Tensor, str]:
     values: dict[Tensor, str] = {}

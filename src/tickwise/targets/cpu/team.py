@@ -1,4 +1,4 @@
-"""Native threads that share the streams of a push."""
+"""Native threads that share the kernels of a stream's step, or the streams of a pool's push."""
 
 import ctypes
 import os
@@ -14,30 +14,33 @@ from tickwise.targets.cpu.render import header
 
 
 class Team:
-    def __init__(self, model: ctypes.CDLL, scratch: Sequence[np.ndarray]) -> None:
-        """One helper thread for each block of scratch."""
-        source = "\n".join(["#include <stdint.h>", header("call.h"), header("team.h")])
-        self._library = compiler.load(compiler.find_compiler(), source)
-        self._library.tw_team_start.restype = ctypes.c_void_p
-        self._library.tw_team_advance.restype = ctypes.c_int64
-        self._model, self._scratch = model, scratch
-        self._start()
+    """`handle` is its `tw_team`. In a child process it has no helpers, and still works."""
 
-    def _start(self) -> None:
-        count = len(self._scratch)
-        blocks = (ctypes.c_void_p * count)(*map(address, self._scratch))
-        functions = self._model.tw_count, self._model.tw_run
-        team = self._library.tw_team_start(*functions, blocks, ctypes.c_int64(count))
-        if team is None:
-            raise OutOfMemory("no memory for a pool's threads")
-        self._team, self._process = ctypes.c_void_p(team), os.getpid()
+    def __init__(self, threads: int) -> None:
+        parts = ["#include <stddef.h>\n#include <stdint.h>"]
+        source = "\n".join([*parts, *map(header, ("share.h", "call.h", "team.h"))])
+        self.library = compiler.load(compiler.find_compiler(), source)
+        self.library.tw_team_start.restype = ctypes.c_void_p
+        self.library.tw_team_advance.restype = ctypes.c_int64
+        self.handle = ctypes.c_void_p(self.library.tw_team_start(ctypes.c_size_t(threads - 1)))
+        if not self.handle:
+            raise OutOfMemory("no memory for threads")
+        self.process = os.getpid()
         # Not at exit, when a daemon thread may be in the middle of a push.
-        weakref.finalize(self, _stop, self._library, self._team, self._process).atexit = False
+        weakref.finalize(self, _stop, self.library, self.handle, self.process).atexit = False
+
+
+class PoolTeam:
+    def __init__(self, model: ctypes.CDLL, scratch: Sequence[np.ndarray]) -> None:
+        """One thread for each block of scratch."""
+        functions = (ctypes.cast(f, ctypes.c_void_p) for f in (model.tw_count, model.tw_run))
+        self._pool = (ctypes.c_void_p * (2 + len(scratch)))(*functions, *map(address, scratch))
+        self._scratch, self._team = scratch, Team(len(scratch))
 
     def advance(self, call: object) -> int:
-        if self._process != os.getpid():  # threads do not survive a fork
-            self._start()
-        frames: int = self._library.tw_team_advance(self._team, call)
+        if self._team.process != os.getpid():  # threads do not survive a fork
+            self._team = Team(len(self._scratch))
+        frames: int = self._team.library.tw_team_advance(self._team.handle, self._pool, call)
         return frames
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tickwise.ir import BOOL
@@ -22,6 +23,30 @@ def _identity(place: Place) -> Hashable:
     return buffer if buffer.space is Space.RING else (buffer, place.offset, place.shifts)
 
 
+@dataclass(frozen=True)
+class Function:
+    parameters: tuple[tuple[str, str], ...]  # each with its type first
+    body: str
+    is_shared: bool
+
+    def definition(self, name: str) -> str:
+        declared = [f"{kind}{' ' * (kind[-1] != '*')}{each}" for kind, each in self.parameters]
+        listed = ", ".join(["tw_share share"] * self.is_shared + declared)
+        lines = [wrapped(f"TW_KERNEL void {name}({listed}) {{"), self.body, "}"]
+        if self.is_shared:
+            passed = ", ".join(f"own->{each}" for _, each in self.parameters)
+            lines += [
+                *("", "typedef struct {", *(f"  {each};" for each in declared)),
+                *(f"}} {name}_arguments;", ""),
+                f"static void {name}_part(tw_share share, const void *given) {{",
+                f"  const {name}_arguments *own = given;",
+                "  const uint64_t mode = tw_set_float_mode(0, 0); /* it may run on any thread */",
+                wrapped(f"  {name}(share, {passed});"),
+                *("  tw_set_float_mode(1, mode);", "}"),
+            ]
+        return "\n".join(lines)
+
+
 class Writer:
     """Whatever differs between layers of one shape is a parameter, so that they share the code."""
 
@@ -31,6 +56,7 @@ class Writer:
         """`items` is the caller's expression for the number of items in its batch."""
         self.lanes, self._symbols, self._items = lanes, symbols, items
         self._lines: list[str] = []
+        self._split, self._range = call.split, ""
         self._depth, self._names = 1, Names()
         self._declared: dict[Hashable, tuple[str, Expr, str]] = {}  # type, name, argument
         self._roles = {
@@ -53,13 +79,28 @@ class Writer:
         self._depth -= 1
         self.line("}")
 
+    def ends(self, total: Number, grain: int, over: Sequence[int] | None) -> tuple[Number, Number]:
+        """Of a loop over these axes of the call: all of it, or one thread's share."""
+        if self._split is None or over is None or tuple(over) != self._split.axes:
+            return 0, total
+        self._range = f"  const tw_range own = tw_range_of(share, {total}, {grain});"
+        if most := self._split.most_parts:
+            self._range = f"  if (!tw_share_among_first(&share, {most})) return;\n{self._range}"
+        return Expr("own.first"), Expr("own.stop")
+
     @contextlib.contextmanager
-    def loop(self, name: str, trips: Number, pragma: str = "") -> Iterator[Number]:
-        """Gives the index. One trip needs no loop, and its index is 0."""
-        if trips == 1:
+    def loop(
+        self, name: str, trips: Number, pragma: str = "", over: Sequence[int] | None = None
+    ) -> Iterator[Number]:
+        """Gives the index. One trip needs no loop, and its index is 0.
+
+        `over` are the axes of the call that it walks, if threads may split those.
+        """
+        first, stop = self.ends(trips, 1, over)
+        if stop == 1:
             yield 0
             return
-        with self.block(f"{pragma} for (size_t {name} = 0; {name} < {trips}; {name}++)"):
+        with self.block(f"{pragma} for (size_t {name} = {first}; {name} < {stop}; {name}++)"):
             yield Expr(name)
 
     def unrolled(self, name: str, trips: int) -> contextlib.AbstractContextManager[Number]:
@@ -72,15 +113,23 @@ class Writer:
             names = ("ijk"[at] if at < 3 else f"k_{at}" for at in range(len(each)))
             pairs = zip(names, each, strict=True)
             yield [
-                (stack.enter_context(self.loop(n, self.count(place, run))), run) for n, run in pairs
+                (stack.enter_context(self.loop(n, self.count(place, run), over=run)), run)
+                for n, run in pairs
             ]
 
     def tiles(
-        self, name: str, total: Number, size: int, unit: int = 1
+        self,
+        name: str,
+        total: Number,
+        size: int,
+        unit: int = 1,
+        smaller: Sequence[int] = (),
+        over: Sequence[int] | None = None,
     ) -> Iterator[tuple[Number, int]]:
         """Covers `total` with tiles of `size`, then smaller ones; gives each start and extent.
 
-        A total that is not known yet is a multiple of `unit`.
+        A total that is not known yet is a multiple of `unit`, and its rest goes to tiles of the
+        `smaller` sizes first.
         """
 
         def stepping(start: str, goes_on: str, step: int) -> Iterator[tuple[Number, int]]:
@@ -88,23 +137,30 @@ class Writer:
             with self.block(f"for ({start}; {goes_on}; {advance})"):
                 yield Expr(name), step
 
+        first, stop = self.ends(total, size, over)
+        is_shared = first != 0
         if isinstance(total, Expr) and unit % size:
-            self.line(f"size_t {name} = 0;")
-            yield from stepping("", f"{name} + {size} <= {total}", size)
-            yield from stepping("", f"{name} < {total}", math.gcd(unit, size))
+            self.line(f"size_t {name} = {first};")
+            least = math.gcd(unit, size)
+            for step in (size, *(n for n in smaller if least < n < size and n % least == 0)):
+                yield from stepping("", f"{name} + {step} <= {stop}", step)
+            yield from stepping("", f"{name} < {stop}", least)
         elif isinstance(total, Expr):
-            yield from stepping(f"size_t {name} = 0", f"{name} < {total}", size)
-        elif total <= size:
+            yield from stepping(f"size_t {name} = {first}", f"{name} < {stop}", size)
+        elif total <= size and not is_shared:
             yield 0, total
         else:
             whole = total - total % size
-            if whole > size:
+            if is_shared and whole:
+                yield from stepping(f"size_t {name} = {first}", f"{name} + {size} <= {stop}", size)
+            elif whole > size:
                 yield from stepping(f"size_t {name} = 0", f"{name} < {whole}", size)
-            else:
+            elif whole:
                 with self.block("", f"/* the first {size} */"):
                     yield 0, size
             if whole < total:
-                with self.block("", f"/* the last {total - whole} */"):
+                opening = f"if (own.stop == {total})" * is_shared
+                with self.block(opening, f"/* the last {total - whole} */"):
                     yield whole, total - whole
 
     def lanes_in(self, width: int, vector: Number) -> Number:
@@ -210,8 +266,10 @@ class Writer:
         else:
             self.line(f"tw_scatter{suffix}({to}, {stride}, {value}, {lanes});")
 
-    def function(self) -> tuple[str, str, str]:
-        """Its parameters, its body, and the arguments of this call."""
-        given = self._declared.values()
-        declared = (f"{kind}{' ' * (kind[-1] != '*')}{name}" for kind, name, _ in given)
-        return ", ".join(declared), "\n".join(self._lines), ", ".join(each[2] for each in given)
+    def function(self) -> tuple[Function, str]:
+        """And the arguments of this call."""
+        assert bool(self._range) == (self._split is not None), "no loop walks the axes to split"
+        given, lines = self._declared.values(), [self._range] * bool(self._range) + self._lines
+        parameters = tuple((kind, str(name)) for kind, name, _ in given)
+        arguments = ", ".join(argument for _, _, argument in given)
+        return Function(parameters, "\n".join(lines), bool(self._range)), arguments

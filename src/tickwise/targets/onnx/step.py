@@ -14,7 +14,6 @@ from tickwise.ops.primitives.base import primitive_of
 from tickwise.ops.primitives.history import Remember
 from tickwise.ops.primitives.loops import Scan
 from tickwise.ops.primitives.pointwise import Pointwise
-from tickwise.ops.primitives.products import Dense
 from tickwise.stream.machine import History
 from tickwise.targets.onnx import pointwise
 from tickwise.targets.onnx.writer import Value, Writer
@@ -73,14 +72,13 @@ class Step:
         own = dict(zip(graph.inputs, inputs, strict=True))
 
         def value(x: Tensor) -> Value:
-            if x.value is not None and x not in self.values:
-                self.values[x] = self.w.constant(x.value)
+            if x.values is not None:
+                return self.w.weight(x.values)
             return own[x] if x in own else self.values[x]
 
         for node in graph.nodes:
             self.w.source = node.source
-            # A product lays its weights out itself.
-            operands = [*map(value, node.inputs[: 1 if isinstance(node.op, Dense) else None])]
+            operands = [*map(value, node.inputs)]
             own.update(zip(node.outputs, self.evaluate(node, operands), strict=True))
         return [value(y) for y in graph.outputs]
 

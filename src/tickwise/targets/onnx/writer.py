@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tickwise.ir import BOOL, Window
+from tickwise.ir.storage import BFLOAT16, FLOAT32, Values
 
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
 _WIDE = np.dtype(np.int32)  # ONNX has no arithmetic on bools, and runtimes little on short ints
@@ -52,6 +53,22 @@ class Writer:
             self.literals[key] = made = self.fresh(array.shape, array.dtype)
             self.initializers.append(numpy_helper.from_array(array, made.name))
         return self.literals[key]
+
+    def weight(self, values: Values) -> Value:
+        """With axis 0. The file holds it once, and as narrow as it is."""
+        if values not in self.literals:
+            words = values.words[None]
+            if values.storage is BFLOAT16:
+                words = words.view(helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+            self.literals[values] = self.constant(words)
+        x = self.literals[values]
+        if values.storage is not FLOAT32:
+            x = self.cast(x, FLOAT32.dtype)
+        if values.scales is None:
+            return x
+        return self.each(
+            "Mul", x, self.constant(values.scales.reshape(-1, *[1] * (len(x.shape) - 2)))
+        )
 
     def add(self, op: str, inputs: Sequence[Any], outputs: Sequence[Value], **attrs: Any) -> None:
         """An input that is no value is an int64 constant."""

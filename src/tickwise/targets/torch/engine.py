@@ -57,6 +57,12 @@ class TorchEngine:
         return sum(x.nbytes for x in held) + queued
 
     @property
+    def weight_bytes(self) -> int:
+        """It widens narrow weights once, and keeps them so."""
+        nodes = (*self.machine.step.walk(), *self.machine.setup.walk())
+        return sum({x.values: x.nbytes for node in nodes for x in node.inputs if x.values}.values())
+
+    @property
     def kernels(self) -> Sequence[KernelInfo]:
         nodes = self.machine.step.nodes
         return [
@@ -136,7 +142,7 @@ class TorchStates:
         tick = machine.next_tick(held.received)
         self._states[handle] = _State(held.received, tick, queues, variables)
 
-    def worker(self, threads: int = 1) -> TorchStates:
+    def worker(self, threads: int = 1, use: Use = "stream") -> TorchStates:
         return self
 
     def shortcut(self, streams: int, units: int) -> None:

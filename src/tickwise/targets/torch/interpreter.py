@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tickwise.ir import Graph, Node, Tensor
+from tickwise.ir.storage import Values
 from tickwise.ops.primitives.base import primitive_of, torch_dtype
 from tickwise.stream.machine import Machine
 from tickwise.targets.torch import unsigned
@@ -17,15 +18,17 @@ from tickwise.targets.torch import unsigned
 class Interpreter:
     def __init__(self, machine: Machine, device: torch.device) -> None:
         self.machine, self.device = machine, device
-        self._constants: dict[Tensor, torch.Tensor] = {}
+        self._constants: dict[Values, torch.Tensor] = {}
 
     def constant(self, x: Tensor) -> torch.Tensor:
-        if x not in self._constants:
+        if x.held not in self._constants:
             with torch.inference_mode(False):
                 data = np.array(x.value, order="C")
                 # A huge Python int becomes `ulonglong`, which torch knows only as `uint64`.
-                self._constants[x] = torch.from_numpy(data.view(data.dtype.name)).to(self.device)
-        return self._constants[x]
+                self._constants[x.held] = torch.from_numpy(data.view(data.dtype.name)).to(
+                    self.device
+                )
+        return self._constants[x.held]
 
     def garbage(self, x: Tensor, frames: int) -> torch.Tensor:
         """Frames from outside the signal. NaN makes any use of them show."""
@@ -71,7 +74,7 @@ class _Run:
         last_reader = {x: node for node in graph.nodes for x in node.inputs}
 
         def value(x: Tensor) -> torch.Tensor:
-            if x.value is not None:
+            if x.values is not None:
                 return self.interpreter.constant(x)
             return values[x] if x in values else self.variables[x]
 

@@ -11,12 +11,14 @@ import numpy as np
 
 from tickwise.ir import Size
 from tickwise.ops.array import Array, static
+from tickwise.ops.builder import current
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.complex import Complex, as_complex, product
 from tickwise.ops.composites.indexing.shapes import select, stack
 from tickwise.ops.composites.products.linear import contract
 from tickwise.ops.composites.products.reductions import reduce
 from tickwise.ops.composites.sliding.windows import shifted
+from tickwise.ops.primitives.products import FOURIER_BASIS
 from tickwise.ops.table import ATEN, aten
 
 _LONGEST_DIRECT = 64
@@ -36,7 +38,8 @@ def _on_parts(matrix: np.ndarray, x: Array, parts: int) -> np.ndarray:
 
 def _direct(x: Array, matrix: np.ndarray, parts: int) -> Array:
     weight = _on_parts(matrix, x, parts)
-    y = contract(x, [x.rank - 2, x.rank - 1], weight.reshape(-1, *weight.shape[2:]), None)
+    current().name(weight := weight.reshape(-1, *weight.shape[2:]), FOURIER_BASIS)
+    y = contract(x, [x.rank - 2, x.rank - 1], weight, None)
     return y.squeeze(-2).split(-1, parts, -1)
 
 

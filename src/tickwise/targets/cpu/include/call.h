@@ -1,7 +1,8 @@
 /* One push or flush of some streams. Every member takes 8 bytes, so that Python can fill it. */
 typedef struct {
-  const char *weights;
+  const char *weights, *shared;
   char *scratch;
+  tw_team *team; /* if not NULL, it shares the larger kernels of each step */
   uint64_t *profile;
   int64_t streams;
   char *const *states;

@@ -1,32 +1,14 @@
 /* The register tile of a matrix product: inputs are broadcast, outputs lie across the lanes.
  * Every size is a constant at the call, so all inner loops unroll and `sum` stays in registers. */
 
-typedef enum { TW_FLOAT32, TW_BFLOAT16 } tw_storage;
-
 typedef struct {
   size_t rows, vectors;
   size_t chains; /* copies of each sum, where one tile is too small to hide an FMA's latency */
   size_t fold;   /* neighbouring inputs that share a vector, where outputs alone cannot fill it */
   size_t unroll; /* a multiple of `chains` */
   tw_storage storage;
+  size_t ahead; /* how many bytes ahead to prefetch the weights; 0 if they stay in the cache */
 } tw_tile;
-
-/* Of one vector of weights. */
-TW_INLINE size_t tw_weight_bytes(tw_tile t) { return TW_LANES * (t.storage == TW_FLOAT32 ? 4 : 2); }
-
-/* Vector number `v` from here on, as floats. */
-TW_INLINE tw_vec tw_widened(tw_tile t, const char *from, size_t v) {
-  if (t.storage == TW_FLOAT32) return ((const tw_vec *)from)[v];
-  typedef uint16_t halves __attribute__((vector_size(2 * TW_LANES), may_alias));
-  typedef uint32_t words __attribute__((vector_size(4 * TW_LANES)));
-  words wide;
-#if defined(__AVX2__) && defined(TW_AVX) && TW_LANES > 4
-  __asm__("vpmovzxwd %1, %0" : "=v"(wide) : "m"(((const halves *)from)[v]));
-#else
-  wide = __builtin_convertvector(((const halves *)from)[v], words);
-#endif
-  return (tw_vec)(wide << 16);
-}
 
 /* `fold` floats, repeated across the lanes. */
 TW_INLINE tw_vec tw_repeat(const float *x, size_t fold) {
@@ -48,6 +30,15 @@ TW_INLINE tw_vec tw_repeat(const float *x, size_t fold) {
   return y;
 }
 
+TW_INLINE void tw_prefetch(const void *from, size_t bytes) {
+  TW_UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
+}
+
+TW_INLINE const char *tw_tile_clear(tw_tile t, tw_vec *sum, const float *panel) {
+  TW_UNROLL for (size_t i = 0; i < t.chains * t.rows * t.vectors; i++) sum[i] = tw_splat(0.0f);
+  return (const char *)panel;
+}
+
 /* Starts each sum from the bias that opens a panel. Returns the weights that follow. */
 TW_INLINE const char *tw_tile_start(tw_tile t, tw_vec *sum, const float *panel) {
   const tw_vec *bias = (const tw_vec *)panel;
@@ -61,7 +52,7 @@ TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_
   TW_UNROLL for (size_t r = 0; r < t.rows; r++) {
     tw_vec input = tw_repeat(x[r] + at, t.fold);
     TW_UNROLL for (size_t v = 0; v < t.vectors; v++)
-      sum[r * t.vectors + v] += input * tw_widened(t, weights, v);
+      sum[r * t.vectors + v] += input * tw_widened(t.storage, weights, v * TW_LANES);
   }
 }
 
@@ -69,11 +60,13 @@ TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_
 TW_INLINE const char *tw_tile_add(tw_tile t, tw_vec *sum, const float *const *x, size_t depth,
                                   size_t stride, const char *weights) {
   size_t steps = depth / t.fold, size = t.rows * t.vectors, k = 0;
-  const size_t bytes = t.vectors * tw_weight_bytes(t);
+  const size_t bytes = t.vectors * TW_LANES * tw_word_bytes(t.storage);
   stride *= t.fold;
-  TW_ROLLED for (; k + t.unroll <= steps; k += t.unroll)
+  TW_ROLLED for (; k + t.unroll <= steps; k += t.unroll) {
+    if (t.ahead) tw_prefetch((const void *)((uintptr_t)weights + t.ahead), t.unroll * bytes);
     TW_UNROLL for (size_t u = 0; u < t.unroll; u++, weights += bytes)
       tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
+  }
   TW_UNROLL for (size_t u = 0; u < steps % t.unroll; u++, weights += bytes)
     tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
   return weights;
@@ -88,8 +81,4 @@ TW_INLINE tw_vec tw_tile_result(tw_tile t, const tw_vec *sum, size_t r, size_t v
     TW_UNROLL for (size_t c = 1; c < t.chains; c++) part[i] += sum[(c * t.rows + r) * t.vectors + at];
   }
   return tw_sum_runs(part, t.fold);
-}
-
-TW_INLINE void tw_prefetch(const void *from, size_t bytes) {
-  TW_UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
 }

@@ -115,7 +115,8 @@ TW_INLINE int64_t tw_run_batch(const tw_call *call, tw_job *jobs, int64_t count)
       states[t * count + s] = jobs[s].state;
       tw_feed(call, &jobs[s], tw_clock_of(&jobs[s])->tick + t, run, t * count + s);
     }
-  tw_step(call->weights, call->scratch, states, (size_t)count, (size_t)ticks, at_edge, call->profile);
+  tw_step(call->weights, call->shared, call->scratch, states, (size_t)count, (size_t)ticks, at_edge,
+          call->team, call->profile);
   for (int64_t s = 0; s < count; s++) {
     tw_clock *clock = tw_clock_of(&jobs[s]);
     for (int64_t t = 0; t < ticks; t += run)
@@ -177,9 +178,10 @@ TW_ENTRY int64_t tw_advance(const tw_call *call) {
 }
 
 /* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */
-TW_ENTRY void tw_start(const char *weights, char *scratch, char *state, const char *const *fixed) {
+TW_ENTRY void tw_start(const char *weights, const char *shared, char *scratch, char *state,
+                       const char *const *fixed) {
   uint64_t mode = tw_set_float_mode(0, 0);
   *(tw_clock *)state = (tw_clock){.tick = TW_FIRST_TICK, .end = TW_NO_END};
-  tw_setup(weights, scratch, &state, fixed);
+  tw_setup(weights, shared, scratch, &state, fixed);
   tw_set_float_mode(1, mode);
 }

@@ -1,33 +1,39 @@
-/* Threads that split the streams of a call. Waking a sleeping thread takes longer than many
- * steps do, so a helper watches for the next call for a moment before it sleeps. */
+/* Threads that share the kernels of a step, or the streams of a call.
+ *
+ * Waking a sleeping thread takes longer than many kernels do, so a helper watches for more work
+ * for a moment before it sleeps. The caller does the part of any helper that has not begun, so a
+ * busy machine costs little time, and a child process, which has no helpers, still gets results. */
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 #define TW_WATCH_NANOSECONDS 200000
+#define TW_SPINS 200 /* before a waiting thread offers its core to others */
 
 enum { TW_IDLE, TW_OFFERED, TW_TAKEN, TW_DISMISSED };
 
-typedef struct tw_team tw_team;
+typedef struct tw_crew tw_crew;
 
 typedef struct {
   _Alignas(128) atomic_int status;
-  tw_team *team;
+  tw_work *work;
+  const void *given;
+  tw_share share;
+  tw_crew *crew;
   pthread_t thread;
-  char *scratch;
-  tw_call call;
-  int64_t first, stop;
 } tw_helper;
 
-struct tw_team {
-  int64_t (*count)(const tw_call *);
-  void (*run)(const tw_call *, int64_t, int64_t);
+struct tw_crew {
+  tw_team team;
+  size_t size;
+  pid_t process;
   pthread_mutex_t lock;
   pthread_cond_t wake;
-  int64_t size;
+  atomic_int sleepers;
   tw_helper helpers[];
 };
 
@@ -37,11 +43,23 @@ static int64_t tw_now(void) {
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void tw_take_share(tw_helper *helper) {
+/* Returns whether it has yielded. */
+static int tw_wait_a_little(size_t waits) {
+  if (waits % TW_SPINS == 0) return sched_yield(), 1;
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+  return 0;
+}
+
+static void tw_take_part(tw_helper *helper) {
   int offered = TW_OFFERED;
+  if (helper->status != offered) return;
   if (!atomic_compare_exchange_strong(&helper->status, &offered, TW_TAKEN)) return;
-  helper->team->run(&helper->call, helper->first, helper->stop);
-  helper->status = TW_IDLE;
+  helper->work(helper->share, helper->given);
+  atomic_store_explicit(&helper->status, TW_IDLE, memory_order_release);
 }
 
 static int tw_is_called(tw_helper *helper) {
@@ -49,71 +67,116 @@ static int tw_is_called(tw_helper *helper) {
   return status == TW_OFFERED || status == TW_DISMISSED;
 }
 
+static void tw_sleep(tw_helper *helper) {
+  tw_crew *crew = helper->crew;
+  pthread_mutex_lock(&crew->lock);
+  crew->sleepers++;
+  if (!tw_is_called(helper)) pthread_cond_wait(&crew->wake, &crew->lock);
+  crew->sleepers--;
+  pthread_mutex_unlock(&crew->lock);
+}
+
 static void *tw_serve(void *argument) {
   tw_helper *helper = argument;
   while (helper->status != TW_DISMISSED) {
-    for (int64_t until = tw_now() + TW_WATCH_NANOSECONDS; !tw_is_called(helper) && tw_now() < until;)
-      sched_yield();
-    if (!tw_is_called(helper)) {
-      pthread_mutex_lock(&helper->team->lock);
-      while (!tw_is_called(helper)) pthread_cond_wait(&helper->team->wake, &helper->team->lock);
-      pthread_mutex_unlock(&helper->team->lock);
+    int64_t until = 0;
+    for (size_t waits = 1; !tw_is_called(helper); waits++) {
+      if (!tw_wait_a_little(waits)) continue;
+      if (until && tw_now() > until) tw_sleep(helper), until = 0;
+      if (!until) until = tw_now() + TW_WATCH_NANOSECONDS;
     }
-    tw_take_share(helper);
+    tw_take_part(helper);
   }
   return NULL;
 }
 
-static void tw_wake(tw_team *team) {
-  pthread_mutex_lock(&team->lock);
-  pthread_cond_broadcast(&team->wake);
-  pthread_mutex_unlock(&team->lock);
+static void tw_wake(tw_crew *crew) {
+  if (!crew->sleepers || crew->process != getpid()) return;
+  pthread_mutex_lock(&crew->lock);
+  pthread_mutex_unlock(&crew->lock);
+  pthread_cond_broadcast(&crew->wake);
 }
 
-/* Starts as many of `size` helpers as the system allows, each with its own scratch. */
-tw_team *tw_team_start(void *count, void *run, char *const *scratch, int64_t size) {
-  tw_team *team = aligned_alloc(128, sizeof(tw_team) + (size_t)size * sizeof(tw_helper));
-  if (!team) return NULL;
-  *team = (tw_team){.count = count, .run = run, .lock = PTHREAD_MUTEX_INITIALIZER,
-                    .wake = PTHREAD_COND_INITIALIZER};
+static void tw_share_among(tw_crew *crew, size_t parts, tw_work *work, const void *given) {
+  tw_helper *const first = crew->helpers, *const stop = first + parts - 1;
+  for (tw_helper *helper = first; helper < stop; helper++) {
+    helper->work = work;
+    helper->given = given;
+    helper->share = (tw_share){(size_t)(helper - first) + 1, parts};
+    helper->status = TW_OFFERED;
+  }
+  if (parts > 1) tw_wake(crew);
+  work((tw_share){0, parts}, given);
+  for (tw_helper *helper = first; helper < stop; helper++) tw_take_part(helper);
+  for (tw_helper *helper = first; helper < stop; helper++)
+    for (size_t waits = 1; helper->status != TW_IDLE; waits++) tw_wait_a_little(waits);
+}
+
+static void tw_share_among_all(tw_team *team, tw_work *work, const void *given) {
+  tw_crew *crew = (tw_crew *)team;
+  tw_share_among(crew, crew->size + 1, work, given);
+}
+
+/* Starts as many of `size` helpers as the system allows. */
+tw_crew *tw_team_start(size_t size) {
+  tw_crew *crew = aligned_alloc(128, sizeof(tw_crew) + size * sizeof(tw_helper));
+  if (!crew) return NULL;
+  *crew = (tw_crew){.team = {tw_share_among_all}, .process = getpid(),
+                    .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
   sigset_t all, before; /* signals are for the caller's threads */
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (; team->size < size; team->size++) {
-    tw_helper *helper = &team->helpers[team->size];
-    *helper = (tw_helper){.status = TW_IDLE, .team = team, .scratch = scratch[team->size]};
+  for (; crew->size < size; crew->size++) {
+    tw_helper *helper = &crew->helpers[crew->size];
+    *helper = (tw_helper){.status = TW_IDLE, .crew = crew};
     if (pthread_create(&helper->thread, NULL, tw_serve, helper)) break;
   }
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  return team;
+  return crew;
 }
 
-void tw_team_stop(tw_team *team) {
-  for (int64_t i = 0; i < team->size; i++) team->helpers[i].status = TW_DISMISSED;
-  tw_wake(team);
-  for (int64_t i = 0; i < team->size; i++) pthread_join(team->helpers[i].thread, NULL);
-  free(team);
+void tw_team_stop(tw_crew *crew) {
+  for (size_t i = 0; i < crew->size; i++) crew->helpers[i].status = TW_DISMISSED;
+  tw_wake(crew);
+  for (size_t i = 0; i < crew->size; i++) pthread_join(crew->helpers[i].thread, NULL);
+  free(crew);
 }
 
-/* Like `tw_advance`, for a push. Each thread gets about the same amount of input. */
-int64_t tw_team_advance(tw_team *team, const tw_call *call) {
-  int64_t result = team->count(call), total = 0, given = 0, stop = call->streams;
-  if (result == TW_PAST_LIMIT) return result;
+/* A model's `tw_count` and `tw_run`, and scratch for each part. */
+typedef struct {
+  int64_t (*count)(const tw_call *);
+  void (*run)(const tw_call *, int64_t, int64_t);
+  char *scratch[];
+} tw_pool;
+
+typedef struct {
+  const tw_pool *pool;
+  const tw_call *call;
+} tw_push;
+
+/* The first stream of a part. Each gets about the same amount of input. */
+static int64_t tw_first_stream(const tw_call *call, size_t part, size_t parts) {
+  int64_t total = 0, before = 0, stream = 0;
+  if (part == parts) return call->streams;
   for (int64_t s = 0; s < call->streams; s++) total += call->units[s];
-  for (int64_t i = 0; i < team->size; i++) {
-    tw_helper *helper = &team->helpers[i];
-    helper->stop = stop;
-    while (stop > 1 && given < total * (i + 1) / (team->size + 1)) given += call->units[--stop];
-    if (stop == helper->stop) continue;
-    helper->first = stop;
-    helper->call = *call;
-    helper->call.scratch = helper->scratch;
-    helper->status = TW_OFFERED;
-  }
-  if (stop < call->streams) tw_wake(team);
-  team->run(call, 0, stop);
-  for (int64_t i = 0; i < team->size; i++) tw_take_share(&team->helpers[i]); /* if it is late */
-  for (int64_t i = 0; i < team->size; i++)
-    while (team->helpers[i].status != TW_IDLE) sched_yield();
+  const int64_t wanted = total * (int64_t)part / (int64_t)parts;
+  while (before + call->units[stream] / 2 < wanted && stream + 1 < call->streams)
+    before += call->units[stream++];
+  return stream;
+}
+
+static void tw_push_part(tw_share share, const void *given) {
+  const tw_push *push = given;
+  tw_call own = *push->call;
+  own.scratch = push->pool->scratch[share.part];
+  push->pool->run(&own, tw_first_stream(&own, share.part, share.parts),
+                  tw_first_stream(&own, share.part + 1, share.parts));
+}
+
+/* Like `tw_advance`, for a push whose streams are split among the threads. */
+int64_t tw_team_advance(tw_crew *crew, const tw_pool *pool, const tw_call *call) {
+  const int64_t result = pool->count(call);
+  const size_t streams = (size_t)call->streams, parts = streams > crew->size ? crew->size + 1 : streams;
+  if (result != TW_PAST_LIMIT && parts) tw_share_among(crew, parts, tw_push_part, &(tw_push){pool, call});
   return result;
 }

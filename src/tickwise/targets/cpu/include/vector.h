@@ -45,6 +45,7 @@ typedef float tw_vec __attribute__((vector_size(4 * TW_LANES)));
 typedef int32_t tw_mask __attribute__((vector_size(4 * TW_LANES))); /* -1 is true */
 typedef float tw_any_vec __attribute__((vector_size(4 * TW_LANES), aligned(4)));
 typedef float tw_any_half __attribute__((vector_size(2 * TW_LANES), aligned(4)));
+typedef float tw_any_four __attribute__((vector_size(16), aligned(4)));
 
 /* `x` as it was rounded: the compiler cannot see through this, so it cannot fuse a product with
  * the sum that follows. It costs no instruction, and unlike a pragma it holds under any flags. */
@@ -98,6 +99,18 @@ TW_INLINE tw_vec tw_first_or(tw_vec x, size_t count, tw_vec others) {
 /* The lanes from `count` on are arbitrary. Every buffer ends in a vector's worth of slack. */
 TW_INLINE tw_vec tw_load(const float *from, size_t count) {
   (void)count;
+#ifdef __SANITIZE_THREAD__ /* it cannot know that those lanes, which a thread may write, go unused */
+  tw_vec used = {0};
+  memcpy(&used, from, count * sizeof(float));
+  return used;
+#endif
+#if defined(TW_AVX) && TW_LANES > 4 && !defined(__clang__)
+  if (__builtin_constant_p(count) && count == 4) { /* a wider load would wait for a narrow store */
+    tw_vec part;
+    __asm__("vmovups %1, %x0" : "=v"(part) : "m"(*(const tw_any_four *)from));
+    return part;
+  }
+#endif
 #ifdef TW_AVX512
   if (__builtin_constant_p(count) && count == 8) { /* a full load would often span cache lines */
     tw_vec part;
@@ -121,6 +134,9 @@ TW_INLINE void tw_store(float *to, tw_vec x, size_t count) {
   } else if (__builtin_constant_p(count) && count == TW_LANES / 2) {
     union { tw_vec whole; tw_any_half half; } parts = {x};
     *(tw_any_half *)to = parts.half;
+  } else if (__builtin_constant_p(count) && count % 4 == 0) { /* unlike a masked one, soon readable */
+    union { tw_vec whole; tw_any_four fours[TW_LANES / 4]; } parts = {x};
+    TW_UNROLL for (size_t i = 0; i < count / 4; i++) ((tw_any_four *)to)[i] = parts.fours[i];
   } else {
 #ifdef TW_AVX512
     __builtin_ia32_storeups512_mask(to, x, (uint16_t)((1u << count) - 1));

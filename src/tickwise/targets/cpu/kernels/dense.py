@@ -1,26 +1,68 @@
 """Products with constant weights: convolutions and linear layers."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from tickwise.ir import FLOAT, Node
-from tickwise.ir.storage import FLOAT32, Storage
+from tickwise.ir.storage import FLOAT32, Values
 from tickwise.ops.primitives.products import Dense
-from tickwise.plan.kernel import Split
-from tickwise.plan.packing import Panels
-from tickwise.plan.places import Buffer, Place, Space, runs
+from tickwise.plan.kernel import ENOUGH_PARTS, Split
+from tickwise.plan.packing import AsIs, Panels
+from tickwise.plan.places import LARGE_BYTES, Buffer, Place, Space, runs
 from tickwise.plan.schedule import Call
 from tickwise.plan.target import Target
 from tickwise.targets.cpu import tails
 from tickwise.targets.cpu.kernel import CpuKernel
 from tickwise.targets.cpu.kernels import tiles
-from tickwise.targets.cpu.syntax import Expr, Number, initialiser
+from tickwise.targets.cpu.syntax import Expr, Number, c_storage, initialiser
 from tickwise.targets.cpu.writer import Writer
 
 _PREFETCHED_BYTES = 512
-_FAR_BYTES = 256 << 10  # weights of this size seldom stay in a core's own cache
+_WEIGHTS_AHEAD = 2048  # bytes; enough to cover the latency of memory
+_FAR_BYTES = 1 << 20  # a model with a matrix this large is read from memory on each step
+_FEWEST_GENERAL_OUTPUTS = 32
+_SMALLER_TILES = (4, 2)
+
+
+def is_general(weights: Buffer) -> bool:
+    """Whether a matrix is packed in the one way that every tile, build and table can read."""
+    x = weights.tensor
+    is_wide = x is not None and x.frame[0] >= _FEWEST_GENERAL_OUTPUTS
+    return is_wide and (weights.tied or weights.nbytes >= LARGE_BYTES)
+
+
+def general_panels(weights: Buffer, target: Target) -> Panels:
+    assert weights.tensor is not None
+    width = tiles.general_vectors(target) * target.lanes
+    return Panels(weights.tensor.held, None, 1, width, 1, target.lanes)
+
+
+def packed(weights: Buffer, panels: Panels, shared: bool) -> tuple[Place, ...]:
+    """The panels, and the scale of each output if it has one."""
+    size, scales = panels.groups * panels.group_size, panels.values.scales
+    buffers = [Buffer(Space.WEIGHTS, FLOAT, size, weights.tensor, panels, shared)]
+    if scales is not None:
+        buffers.append(
+            Buffer(Space.WEIGHTS, FLOAT, len(scales), weights.tensor, AsIs(Values(scales)))
+        )
+    return tuple(map(Place.whole, buffers))
+
+
+def finished(
+    c: Writer, total: str, bias: Place, scales: Sequence[Place], at: Number, lanes: Number
+) -> str:
+    """A vector of sums, scaled and with its bias, where the panels do not hold that."""
+    scaled = "".join([total, *(f" * {c.load(x, [(at, [2])], 2, lanes)}" for x in scales)])
+    if bias.literal != 0:
+        return f"{scaled} + {c.load(bias, [(at, [2])], 2, lanes)}"
+    return f"tw_rounded({scaled})" if scales else total  # or it could be fused with the tail
+
+
+def storage_note(panels: Panels) -> str:
+    return f" on {panels.storage.name}" * (panels.storage is not FLOAT32)
 
 
 def _node(call: Call) -> tuple[Node, int]:
@@ -52,8 +94,10 @@ class DenseTiles(CpuKernel):
     tap_axes: tuple[int, ...]
     stride: int  # between the inputs of one tap
     columns_outside: bool  # the outer loop walks the larger operand, so that the other stays cached
-    prefetch_bytes: int
-    name, header, operand_names = "dense", "dense.h", ("input", "weights")
+    prefetch_bytes: int  # of the inputs
+    weights_ahead: int
+    is_general: bool
+    name, operand_names = "dense", ("input", "bias", "weights", "scales")
     primitive = Dense
 
     @classmethod
@@ -67,10 +111,6 @@ class DenseTiles(CpuKernel):
         return [x] if is_scattered or x.literal is not None else []
 
     @classmethod
-    def _storage(cls, call: Call) -> Storage:
-        return FLOAT32
-
-    @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
         x, (node, groups), inner = call.operands[0], _node(call), _inner_axes(call)
         _, weight, bias = node.inputs
@@ -78,34 +118,49 @@ class DenseTiles(CpuKernel):
         stride = x.strides[inner[-1]] if inner else 1
         rows, depth = x.size(range(_summed_axes(call)[0])), x.size(inner) // groups
         outputs, taps = weight.frame[0] // groups, x.size(tap_axes)
-        product = tiles.Product(rows, x.shape[0] == 1, outputs, taps, depth, stride == 1)
-        tile = tiles.choose(target, product)
-        width = tile.vectors * target.lanes // tile.fold
-        panels = Panels(weight, bias, groups, width, tile.fold, target.lanes, cls._storage(call))
-        columns_outside = groups * panels.group_size * 4 > max(target.l1_bytes, rows * depth * 4)
+        usual = x.usual_size(range(_summed_axes(call)[0]), target.batch.usual)
+        product = tiles.Product(rows, x.shape[0] == 1, outputs, taps, depth, stride == 1, usual)
+        general = groups == 1 and is_general(call.operands[1].buffer)
+        tile = tiles.choose(target, product, general)
+        if general:
+            panels = general_panels(call.operands[1].buffer, target)
+        else:
+            own_bias = None if weight.storage.is_scaled else bias.held
+            width = tile.vectors * target.lanes // tile.fold
+            panels = Panels(weight.held, own_bias, groups, width, tile.fold, target.lanes)
+        cached = max(target.l1_bytes, min(usual * depth * 4, LARGE_BYTES))
+        columns_outside = groups * panels.group_size * 4 > cached
         # Each stream's history is far from the last one's, and seldom in the cache.
         is_far = x.buffer.space is Space.RING and x.buffer.pooled
         ahead = min(depth * 4, _PREFETCHED_BYTES) * is_far
-        return cls(product, tile, panels, tap_axes, stride, columns_outside, ahead)
+        prefetches = ahead, _WEIGHTS_AHEAD * (weight.nbytes >= _FAR_BYTES)
+        return cls(product, tile, panels, tap_axes, stride, columns_outside, *prefetches, general)
 
     def cost(self, call: Call, target: Target) -> float:
         return self.panels.groups * tiles.cost(target, self.product, self.tile)
 
     def packed(self, call: Call, target: Target) -> tuple[Place, ...]:
-        panels = self.panels
-        size = panels.groups * panels.group_size
-        buffer = Buffer(Space.WEIGHTS, FLOAT, size, panels.weight, panels)
-        return call.operands[0], Place.dense(buffer, (1, 1, size))
+        x, weights, bias = call.operands
+        if self.panels.bias is not None:
+            bias = replace(bias, literal=0.0)
+        return x, bias, *packed(weights.buffer, self.panels, self.is_general)
 
     def split(self, call: Call, target: Target) -> Split | None:
-        columns, panels = len(call.result.shape) - 1, self.panels
-        if self.columns_outside and call.result.shape[columns] > panels.width:
-            return Split(columns, panels.width if panels.groups == 1 else self.product.outputs)
-        return Split.longest(call, range(columns))
+        *rows, columns = range(len(call.result.shape))
+        product, panels = self.product, self.panels
+        if panels.groups > 1:
+            return Split((columns,), product.outputs)
+        across, down = -(-product.outputs // panels.width), -(-product.usual_rows // self.tile.rows)
+        is_enough = across >= ENOUGH_PARTS or across % 2 == 0
+        if across > 1 and (
+            (self.columns_outside and is_enough) or down < min(across, ENOUGH_PARTS)
+        ):
+            return Split((columns,), panels.width)
+        return Split(tuple(rows), self.tile.rows)
 
     def describe(self, call: Call) -> str:
-        tile = self.tile
-        return f"dense {tile.rows}x{tile.vectors}" + f" folded by {tile.fold}" * (tile.fold > 1)
+        tile, folded = self.tile, f" folded by {self.tile.fold}" * (self.tile.fold > 1)
+        return f"dense {tile.rows}x{tile.vectors}{folded}{storage_note(self.panels)}"
 
     def function_name(self, call: Call) -> str:
         return f"dense_{self.product.taps * self.product.depth}_to_{self.product.outputs}"
@@ -113,9 +168,12 @@ class DenseTiles(CpuKernel):
     def render(self, c: Writer, call: Call) -> None:
         x, row_axes = call.operands[0], range(len(call.result.shape) - 1)
         total, unit = c.count(x, row_axes), x.size(row_axes[1:])
-        rows = partial(c.tiles, "row", total, self.tile.rows, unit)
-        columns = partial(c.tiles, "column", self.product.outputs, self.panels.width)
-        with c.loop("group", self.panels.groups) as group:
+        product, last, groups = self.product, [len(row_axes)], self.panels.groups
+        smaller = _SMALLER_TILES * (self.is_general or 1 < product.usual_rows < self.tile.rows)
+        rows = partial(c.tiles, "row", total, self.tile.rows, unit, smaller, over=row_axes)
+        by_column, by_group = (last, None) if groups == 1 else (None, last)
+        columns = partial(c.tiles, "column", product.outputs, self.panels.width, over=by_column)
+        with c.loop("group", groups, over=by_group) as group:
             if self.columns_outside:
                 pieces = ((down, across) for across in columns() for down in rows())
             else:
@@ -133,19 +191,21 @@ class DenseTiles(CpuKernel):
         column: Number,
         width: int,
     ) -> None:
-        x, weights = call.operands
+        x, bias, weights, *scales = call.operands
         product, panels, fold = self.product, self.panels, self.tile.fold
         row_axes, vectors = range(len(call.result.shape) - 1), -(-width * fold // c.lanes)
         own, steps = tiles.Tile(height, vectors, fold), product.depth // fold
         chains, unroll = own.chains(steps), own.unroll(steps)
         shape = {"rows": height, "vectors": vectors, "chains": chains, "fold": fold}
-        storage = f"TW_{panels.storage.name.upper()}"
+        options: dict[str, object] = {"unroll": unroll, "storage": c_storage(panels.storage)}
+        options |= {"ahead": self.weights_ahead} if self.weights_ahead else {}
         start = (
             column * (panels.panel_size(panels.width) // panels.width) + group * panels.group_size
         )
-        c.line(f"const tw_tile tile = {initialiser(**shape, unroll=unroll, storage=storage)};")
+        c.line(f"const tw_tile tile = {initialiser(**shape, **options)};")
         c.line(f"tw_vec sums[{chains * height * vectors}];")
-        c.line(f"const char *next = tw_tile_start(tile, sums, {c.address(weights) + start});")
+        begin = "tw_tile_clear" if panels.bias is None else "tw_tile_start"
+        c.line(f"const char *next = {begin}(tile, sums, {c.address(weights) + start});")
         with c.loop("tap", product.taps, "TW_ROLLED") as tap:
 
             def source(at: Number) -> Expr:
@@ -163,28 +223,7 @@ class DenseTiles(CpuKernel):
             c.line(f"{'next = ' * (tap != 0)}tw_tile_add(tile, sums, rows, {sizes}, next);")
         with c.unrolled("r", height) as r, c.unrolled("v", -(-width // c.lanes)) as v:
             at, axis = group * product.outputs + column + v * c.lanes, len(row_axes)
-            head = _node(call)[0].output, f"tw_tile_result(tile, sums, {r}, {v})"
+            used = c.lanes_in(width, v)
+            result = finished(c, f"tw_tile_result(tile, sums, {r}, {v})", bias, scales, at, used)
             index = [(row + r, row_axes), (at, [axis])]
-            tails.on_lanes(c, call.tail, index, axis, c.lanes_in(width, v), head)
-
-
-class NarrowDenseTiles(DenseTiles):
-    """The same tile and the same sums, on weights that lose nothing in fewer bits."""
-
-    name = "dense on narrow weights"
-
-    @classmethod
-    def applies(cls, call: Call) -> bool:
-        return super().applies(call) and cls._storage(call) is not FLOAT32
-
-    @classmethod
-    def _storage(cls, call: Call) -> Storage:
-        return _node(call)[0].inputs[1].storage
-
-    def cost(self, call: Call, target: Target) -> float:
-        """Widening takes time, and only pays where the tile would wait for memory."""
-        waits = self.product.rows <= 2 and self.panels.weight.nbytes >= _FAR_BYTES
-        return super().cost(call, target) * (self.panels.storage.bits / 32 if waits else 1.1)
-
-    def describe(self, call: Call) -> str:
-        return f"{super().describe(call)} on {self.panels.storage.name}"
+            tails.on_lanes(c, call.tail, index, axis, used, (_node(call)[0].output, result))

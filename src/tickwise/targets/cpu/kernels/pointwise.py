@@ -1,5 +1,6 @@
 """Calls that are a tail alone: pointwise expressions, and copies."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,10 +27,12 @@ def with_spare_axis(tail: Tail) -> Tail:
 class _Pointwise(CpuKernel):
     loops: Runs
 
+    def cost(self, call: Call, target: Target) -> float:
+        return math.prod(call.result.shape) * (1 + tails.cycles(call.tail))
+
     def split(self, call: Call, target: Target) -> Split | None:
-        found = Split.longest(call, range(len(call.result.shape)))
-        is_innermost = found is not None and found.axis == self.loops[-1][-1]
-        return Split(found.axis, target.lanes) if found and is_innermost else found
+        real = [run for run in self.loops if run[-1] < len(call.result.shape)]
+        return Split(max(real[:-1] or real, key=call.result.size)) if real else None
 
     def describe(self, call: Call) -> str:
         return self.name.replace("pointwise", "copy") if call.is_copy else self.name
@@ -67,7 +70,12 @@ class OnLanes(_Pointwise):
         return cls(cls._loops(call))
 
     def cost(self, call: Call, target: Target) -> float:
-        return super().cost(call, target) / target.lanes
+        inner = call.result.size(a for a in self.loops[-1] if a < len(call.result.shape))
+        return super().cost(call, target) * -(-inner // target.lanes) / inner
+
+    def split(self, call: Call, target: Target) -> Split | None:
+        found = super().split(call, target)
+        return Split(found.axes, target.lanes) if found and found.axes == self.loops[-1] else found
 
     def render(self, c: Writer, call: Call) -> None:
         tail, (*outer, inner) = with_spare_axis(call.tail), self.loops
@@ -75,16 +83,16 @@ class OnLanes(_Pointwise):
         with c.loops(like, outer) as index:
             total = c.count(like, inner)
             if isinstance(total, int) or like.size(inner[1:]) % c.lanes == 0:
-                for at, width in c.tiles("at", total, c.lanes, unit=c.lanes):
+                for at, width in c.tiles("at", total, c.lanes, unit=c.lanes, over=inner):
                     tails.on_lanes(c, tail, [*index, (at, inner)], inner[-1], width)
                 return
-            index = [*index, (Expr("at"), inner)]
-            c.line("size_t at = 0;")
+            index, (first, stop) = [*index, (Expr("at"), inner)], c.ends(total, c.lanes, inner)
+            c.line(f"size_t at = {first};")
             if like.size(inner) >= c.lanes:
-                with c.block(f"for (; at + {c.lanes} <= {total}; at += {c.lanes})"):
+                with c.block(f"for (; at + {c.lanes} <= {stop}; at += {c.lanes})"):
                     tails.on_lanes(c, tail, index, inner[-1], c.lanes)
-            with c.block(f"if (at < {total})"):
-                tails.on_lanes(c, tail, index, inner[-1], Expr(f"{total} - at"))
+            with c.block(f"if (at < {stop})"):
+                tails.on_lanes(c, tail, index, inner[-1], Expr(f"{stop} - at"))
 
 
 class OnScalars(_Pointwise):

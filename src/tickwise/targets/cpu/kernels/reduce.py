@@ -11,7 +11,7 @@ import numpy as np
 from tickwise.ir import FLOAT
 from tickwise.ops.primitives.pointwise import COMBINING
 from tickwise.ops.primitives.products import Reduce
-from tickwise.plan.kernel import Split
+from tickwise.plan.kernel import ENOUGH_PARTS, Split
 from tickwise.plan.places import Runs, runs
 from tickwise.plan.schedule import Call
 from tickwise.plan.target import Target
@@ -61,7 +61,7 @@ class _Reducing(CpuKernel):
     primitive = Reduce
 
     def split(self, call: Call, target: Target) -> Split | None:
-        return Split.longest(call, range(max(2, len(call.result.shape) - 1)))
+        return Split(tuple(range(len(call.result.shape))))
 
     def describe(self, call: Call) -> str:
         assert call.head is not None and isinstance(call.head.op, Reduce)
@@ -106,15 +106,28 @@ class AcrossLanes(_Reducing):
         used = min(own.like.shape[self.axis], target.lanes) if own.is_lanes(self.axis) else 1
         return math.prod(own.like.shape) / used
 
+    def split(self, call: Call, target: Target) -> Split | None:
+        outer, inner = self.row_axes[:-1], self.row_axes[-1:]
+        usual = call.result.usual_size
+        options = {
+            Split(outer): usual(outer, target.batch.usual),
+            Split(inner, self.height): usual(inner, target.batch.usual) // self.height,
+        }
+        if self.axis < len(call.result.shape):
+            width = self.vectors * target.lanes
+            options[Split((self.axis,), width)] = call.result.shape[self.axis] // width
+        best = max(options, key=lambda split: min(options[split], ENOUGH_PARTS))
+        return best if best.axes else None
+
     def describe(self, call: Call) -> str:
         return super().describe(call).replace("across lanes", f"{self.height}x{self.vectors}")
 
     def render(self, c: Writer, call: Call) -> None:
         own, outer, inner = _Reduction(call), self.row_axes[:-1], self.row_axes[-1:]
         columns, width = own.like.shape[self.axis], self.vectors * c.lanes
-        with c.loop("outer", c.count(own.like, outer)) as at:
-            for row, height in c.tiles("row", c.count(own.like, inner), self.height):
-                for column, used in c.tiles("column", columns, width):
+        with c.loop("outer", c.count(own.like, outer), over=outer) as at:
+            for row, height in c.tiles("row", c.count(own.like, inner), self.height, over=inner):
+                for column, used in c.tiles("column", columns, width, over=[self.axis]):
                     self._render_tile(c, own, (at, row, column), height, used)
 
     def _render_tile(
@@ -171,7 +184,7 @@ class AlongLanes(_Reducing):
     def render(self, c: Writer, call: Call) -> None:
         own, run = _Reduction(call), self.run
         (combine, identity), row_axes = _FORMS[own.how], range(own.spare + 1)
-        with c.loop("row", c.count(own.like, row_axes)) as row:
+        with c.loop("row", c.count(own.like, row_axes), over=row_axes[:-1]) as row:
             c.line(f"const tw_vec none = tw_splat({identity});")
             c.line(f"tw_vec totals[] = {{{', '.join(['none'] * self.chains)}}};")
             with own.over(c, tuple(other for other in own.taps if other != run)) as taps:
@@ -201,7 +214,7 @@ class OnScalars(_Reducing):
         def term(index: Index) -> str:
             return " * ".join(c.element(x, index) for x in own.factors)
 
-        with c.loop("row", c.count(own.like, row_axes)) as row:
+        with c.loop("row", c.count(own.like, row_axes), over=row_axes[:-1]) as row:
             index = [(row, row_axes)]
             c.line(f"{kind} total = {0 if own.how == 'sum' else term(index)};")
             with own.over(c, own.taps) as taps:

@@ -1,7 +1,7 @@
 """Chooses the register tile of a matrix product from its shape and the CPU, by a cost model."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tickwise.plan.target import Target
 
@@ -9,6 +9,7 @@ _SUMS_IN_FLIGHT = 8  # two FMA units with a latency of four cycles
 _MOST_ROWS = 8  # each needs a general register for its address
 _MOST_VECTORS = 8
 _UNROLLED_FMAS = 128
+_USUAL_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Product:
     taps: int
     depth: int  # inputs per tap
     contiguous: bool
+    usual_rows: int  # fewer than `rows`, if the batch has room for longer pushes
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,20 @@ def cost(target: Target, product: Product, tile: Tile) -> float:
     )
 
 
-def choose(target: Target, product: Product) -> Tile:
+def general_vectors(target: Target) -> int:
+    """The width of panels that suit any number of rows."""
+    return target.registers // 8
+
+
+def _weighed(target: Target, product: Product, tile: Tile) -> float:
+    """Per row, in a usual step and in a full one. The usual one counts for more."""
+    usual = replace(product, rows=product.usual_rows)
+    return _USUAL_STEPS * cost(target, usual, tile) / usual.rows + (
+        cost(target, product, tile) / product.rows
+    )
+
+
+def choose(target: Target, product: Product, is_general: bool = False) -> Tile:
     def vectors_for(fold: int) -> int:
         return -(-product.outputs * fold // target.lanes)
 
@@ -78,8 +93,8 @@ def choose(target: Target, product: Product) -> Tile:
     candidates = [
         Tile(rows, vectors, fold)
         for rows in range(min(product.rows, _MOST_ROWS), 0, -1)
-        for vectors, fold in shapes
+        for vectors, fold in ([(general_vectors(target), 1)] if is_general else shapes)
         # Beside the sums: one broadcast input, the weights if several rows use them, and a spare.
         if rows * vectors + 1 + (vectors if rows > 1 else 0) < target.registers
     ]
-    return min(candidates, key=functools.partial(cost, target, product))
+    return min(candidates, key=functools.partial(_weighed, target, product))

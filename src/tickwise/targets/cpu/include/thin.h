@@ -1,0 +1,25 @@
+/* Vectors that span several frames of a ring, and so may run past its end. */
+
+/* The `count` floats from `at` on, which is yet to wrap. Other lanes are arbitrary. */
+TW_INLINE tw_vec tw_ring_load(const float *ring, size_t at, size_t capacity, size_t count) {
+  at = tw_wrap(at, capacity);
+  const tw_vec x = tw_load(ring + at, TW_LANES);
+  if (__builtin_expect(at + count <= capacity, 1)) return x;
+  /* A ring is never the first thing in a state, so the lanes before its start can be read. */
+  return tw_select(tw_first_lanes(capacity - at), x, tw_load(ring + at - capacity, TW_LANES));
+}
+
+TW_HELPER void tw_store_around(float *ring, size_t at, size_t capacity, const float *x, size_t count) {
+  for (size_t lane = 0; lane < count; lane++) ring[tw_wrap(at + lane, capacity)] = x[lane];
+}
+
+TW_INLINE void tw_ring_store(float *ring, size_t at, size_t capacity, tw_vec x, size_t count) {
+  at = tw_wrap(at, capacity);
+  if (__builtin_expect(at + count <= capacity, 1)) {
+    tw_store(ring + at, x, count);
+  } else {
+    float lanes[TW_LANES];
+    tw_store(lanes, x, TW_LANES);
+    tw_store_around(ring, at, capacity, lanes, count);
+  }
+}
