@@ -113,7 +113,7 @@ def test_rounding_the_scores_is_refused(weights):
         future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
         return weights((x @ x.mT).masked_fill(future, -1e4)).float() @ x
 
-    with pytest.raises(tw.Unsupported, match="rounds attention scores"):
+    with pytest.raises(tw.Unsupported, match=r"rounds (attention scores )?to torch"):
         limit_after_checking(Apply(forward), max_length=64)
 
 

@@ -246,6 +246,7 @@ def _streamed(program, inputs, axes):
 
 def _assert_equal(found, expected, tolerance):
     for a, b in zip(found, expected, strict=True):
+        b = b.astype(np.float32) if b.dtype == np.float16 else b  # as results are
         assert (a.shape, a.dtype) == (b.shape, b.dtype), f"{a.shape} {a.dtype}, not {b.shape}"
         is_near = b.dtype.kind == "f" and checking.relative_error(a, b) <= tolerance
         assert is_near or np.array_equal(a, b), f"{a[a != b][:6]}, not {b[a != b][:6]}"

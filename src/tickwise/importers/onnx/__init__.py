@@ -15,6 +15,7 @@ except ImportError as _cause:
 
 from tickwise.importers.example import TimeDims
 from tickwise.importers.onnx.cuts import possible_cuts
+from tickwise.importers.onnx.dynamic import dequantised
 from tickwise.importers.onnx.file import File
 from tickwise.importers.onnx.part import Declared, Names, Part
 from tickwise.importers.onnx.walk import Walk
@@ -25,7 +26,7 @@ def declared_inputs(
     path: str | os.PathLike[str], inputs: Names = None, outputs: Names = None
 ) -> list[Declared]:
     """What the file tells of each input that an example has to have."""
-    part = Part.of(File.read(path), inputs, outputs)
+    part = Part.of(dequantised(File.read(path)), inputs, outputs)
     return [part.declared(name) for name in part.inputs]
 
 
@@ -38,7 +39,8 @@ def import_model(
     outputs: Names,
 ) -> Model:
     """A refusal ends with the cuts at which a part does stream."""
-    walk = Walk.of(Part.of(File.read(path), inputs, outputs), example, time_dim, max_length)
+    part = Part.of(dequantised(File.read(path)), inputs, outputs)
+    walk = Walk.of(part, example, time_dim, max_length)
     try:
         return walk.model()
     except Error as refusal:

@@ -1,5 +1,6 @@
 """Reads an ONNX file and the tensors in it, trusting none of what it says."""
 
+import contextlib
 import math
 import os
 from collections.abc import Iterator
@@ -73,6 +74,16 @@ class File:
     @cached_property
     def functions(self) -> dict[tuple[str, str, str], onnx.FunctionProto]:
         return {(each.domain, each.name, each.overload): each for each in self.proto.functions}
+
+    @cached_property
+    def in_float16(self) -> set[str]:
+        """Those inner tensors, which a file need not annotate. A cut may start at one."""
+        half = onnx.TensorProto.FLOAT16
+        if any(tensor.data_type == half for tensor in self.proto.graph.initializer):
+            with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
+                inner = onnx.shape_inference.infer_shapes(self.proto).graph.value_info
+                return {x.name for x in inner if x.type.tensor_type.elem_type == half}
+        return set()
 
     def array(self, tensor: Stored) -> np.ndarray:
         if isinstance(tensor, onnx.SparseTensorProto):

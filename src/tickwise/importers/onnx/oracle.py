@@ -13,11 +13,13 @@ from onnx.reference import ReferenceEvaluator
 
 from tickwise.errors import BadInput, Unsupported
 from tickwise.importers.example import Example
+from tickwise.importers.onnx.dynamic import dequantised
 from tickwise.importers.onnx.file import File, names_read, subgraphs
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.walk import Walk
 from tickwise.importers.onnx.widening import widened_array, widened_model
 from tickwise.importers.oracle import InFloat64, Offline
+from tickwise.ir.storage import FLOAT16, FLOAT32, INT8, Storage
 
 _FATAL_ONLY = 4
 _ROUGHLY = 1e-3  # of the largest value
@@ -40,8 +42,8 @@ def _prepare(graph: onnx.GraphProto, file: File) -> None:
             _prepare(inner, file)
 
 
-def _cut_model(walk: Walk) -> onnx.ModelProto:
-    part, original = walk.part, walk.file.proto
+def _cut_model(part: Part, walk: Walk) -> onnx.ModelProto:
+    original = part.file.proto
     read = {name for node in part.nodes for name in names_read(node)} - set(part.inputs)
     inputs = [
         onnx.helper.make_tensor_value_info(
@@ -85,7 +87,8 @@ class _InFloat64:
 
     model: onnx.ModelProto
     example: Example
-    in_float32: Offline
+    as_it_is: Offline
+    precision: Storage
 
     def __call__(self, inputs: Sequence[np.ndarray], at_any_cost: bool) -> list[Any] | None:
         run = self._runtime or (self._evaluator if at_any_cost else None)
@@ -111,29 +114,37 @@ class _InFloat64:
         with contextlib.suppress(Exception):
             evaluator = ReferenceEvaluator(widened_model(self.model))
             noise = self.example.resized(self.example.total).tensors
-            pairs = zip(run([*map(widened_array, noise)]), self.in_float32(noise), strict=True)
-            if all(a.shape == b.shape and _roughly_equal(a, b) for a, b in pairs):
+            pairs = zip(run([*map(widened_array, noise)]), self.as_it_is(noise), strict=True)
+            slack = _ROUGHLY if self.precision is FLOAT32 else 2 * self.precision.tolerance
+            if all(a.shape == b.shape and _roughly_equal(a, b, slack) for a, b in pairs):
                 return run
         return None
 
 
-def _roughly_equal(a: np.ndarray, b: np.ndarray) -> bool:
+def _roughly_equal(a: np.ndarray, b: np.ndarray, slack: float) -> bool:
     largest = np.abs(b[np.isfinite(b)].astype(float)).max(initial=0)
-    return np.allclose(a, b, rtol=0, atol=_ROUGHLY * largest, equal_nan=True)
+    return np.allclose(a, b, rtol=0, atol=slack * largest, equal_nan=True)
 
 
 def offline(
     path: str | os.PathLike[str], example: Any, options: Mapping[str, Any]
-) -> tuple[Example, Offline, InFloat64]:
-    """The checked example, and two functions of such inputs. `options` are those of `compile`."""
-    part = Part.of(File.read(path), options.get("inputs"), options.get("outputs"))
+) -> tuple[Example, Offline, InFloat64, Storage]:
+    """The checked example, two functions of such inputs, and the file's own precision.
+
+    `options` are those of `compile`.
+    """
+    file, ends = File.read(path), (options.get("inputs"), options.get("outputs"))
+    original, part = (Part.of(each, *ends).taking(example) for each in (file, dequantised(file)))
     walk = Walk.of(part, example, options.get("time_dim", -1), options.get("max_length"))
+    is_quantised = part.file is not file and part.nodes != original.nodes
+    precision = INT8 if is_quantised else FLOAT16 if walk.halves.widened else FLOAT32
     try:
-        run = _runner(model := _cut_model(walk))
+        run = _runner(model := _cut_model(original, walk))
     except ImportError as cause:
         raise Unsupported("checking an ONNX file needs `pip install onnxruntime`") from cause
     except Exception as cause:  # its errors share no base class
         raise BadInput(
             f"ONNX Runtime cannot load {walk.file.path} to check with: {cause}"
         ) from cause
-    return walk.example, run, _InFloat64(model, walk.example, run)
+    in_floats = _cut_model(part, walk) if is_quantised else model
+    return walk.example, run, _InFloat64(in_floats, walk.example, run, precision), precision

@@ -102,6 +102,8 @@ class Part:
                 dtype = dtype_of(stated.elem_type)
             except Invalid as cause:
                 raise file_error(self.file.path, f"`{name}` {cause}") from None
+        elif name in self.file.in_float16:
+            dtype = np.dtype(np.float16)
         if stated is not None and stated.HasField("shape"):
             shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in stated.shape.dim)
         implied = self._implied_shape(name)
@@ -191,6 +193,7 @@ def _as_input(x: Any, wanted: Declared) -> np.ndarray:
         raise BadInput(
             f"expected the example of `{wanted.name}` to be an array, got {type(x).__name__}"
         )
+    x = x.float() if str(x.dtype) == "torch.bfloat16" else x  # which NumPy lacks
     array = np.asarray(x.numpy(force=True) if hasattr(x, "numpy") else x)
     dtype = wanted.dtype or (FLOAT if array.dtype.kind == "f" else array.dtype)
     if not np.can_cast(array.dtype, dtype, "same_kind") and dtype.kind in "biuf":

@@ -22,15 +22,12 @@ from tickwise.importers.onnx.file import (
     names_read,
     stored_in,
 )
+from tickwise.importers.onnx.halves import HALF, Halves
 from tickwise.importers.onnx.nodes import is_constant, lower, refused, settled
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.slots import Slot, all_blockers
-from tickwise.importers.onnx.values import (
-    Parts,
-    Sizes,
-    computed_dtype,
-    element_type,
-)
+from tickwise.importers.onnx.values import Parts, Sizes, computed_dtype
+from tickwise.ir import FLOAT
 from tickwise.ir.model import Model
 from tickwise.ops.array import Array
 from tickwise.ops.builder import Builder
@@ -54,14 +51,16 @@ class Walk:
         self.depth = 0
         with self.assembly.builder.active():
             names = [places.plain(name) for name in part.inputs]
-            arrays = self.assembly.add_inputs(names, example, computed_dtype)
+            arrays = self.assembly.add_inputs(names, example, _input_dtype)
+            inputs = [Slot(x, True) for x in arrays]
+            self.halves = Halves(part, inputs, example.tensors)
             needed = {*part.outputs, *(name for node in part.nodes for name in names_read(node))}
             stored = stored_in(self.file.proto.graph).items()
             try:
                 self.slots.update(self.constants({name: x for name, x in stored if name in needed}))
             except Invalid as cause:
                 raise file_error(self.file.path, f"it {cause}") from cause
-            self.slots.update(zip(part.inputs, (Slot(x, True) for x in arrays), strict=True))
+            self.slots.update(zip(part.inputs, inputs, strict=True))
             self.run(part.nodes, self.slots, self.file.opset or 0)
             self.outputs = self.streamed_outputs()
 
@@ -129,21 +128,32 @@ class Walk:
         elif not is_standard(node.domain) or schema_of(node.op_type, opset) is None:
             return refused(node, inputs, places.blocker(place, ops.missing(node, None)))
         given = [slot for slot in inputs if slot is not None]
+        if (
+            node.op_type == "CastLike"
+            and len(given) == 2
+            and not isinstance(given[1].value, Unknown)
+        ):
+            return self.visit(
+                functions.as_cast(node, self.halves.dtype(given[1])), scope, opset, place
+            )
         try:
-            call = Call.of(node, opset, [slot and slot.value for slot in inputs], self.file)
+            wide, operands = self.halves.in_float32(node, inputs)
+            call = Call.of(wide, opset, [slot and slot.value for slot in operands], self.file)
         except Refusal as refusal:
             return refused(node, inputs, places.blocker(place, refusal))
         if call.op == "Identity":
             return given
         if call.op == "If":
             return self.branch(call, settled(given[0]), scope, place)
-        if call.op == "CastLike" and not isinstance(call[1], Unknown):
-            return self.visit(functions.as_cast(node, element_type(call[1])), scope, opset, place)
         if not is_constant(call) and call.op not in LOWERINGS and not call.has(Unknown | Parts):
             with contextlib.suppress(Refusal):  # an operand's shape may not be known
                 if not ops.spans_time(call) and (function := reference.definition(call)):
-                    return self.inline(function, node, inputs, opset, place)
-        return lower(call, inputs, place)
+                    results = self.inline(function, wide, operands, opset, place)
+                    self.halves.note(node, inputs, results)
+                    return results
+        results = lower(call, operands, place)
+        self.halves.note(node, inputs, results)
+        return results
 
     def inline(
         self,
@@ -199,6 +209,10 @@ class Walk:
         if taken != condition.at(self.example.total).item():
             raise arithmetic.branches_on_length()
         return taken
+
+
+def _input_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return FLOAT if dtype == HALF else computed_dtype(dtype)
 
 
 def _looked_up(scope: Scope, name: str) -> Slot:

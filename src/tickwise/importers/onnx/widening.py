@@ -1,4 +1,4 @@
-"""A copy of a model that computes in float64 wherever the original does in float32."""
+"""A copy of a model that computes in float64 wherever the original does in float32 or less."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 _NAMING_A_TYPE = ("to", "dtype", "output_datatype")
+_NARROW = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
 def widened_model(original: onnx.ModelProto) -> onnx.ModelProto:
@@ -20,14 +21,14 @@ def widened_model(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def widened_array(x: np.ndarray) -> Any:
-    return x.astype(np.float64) if x.dtype == np.float32 else x
+    return x.astype(np.float64) if x.dtype in (np.float32, np.float16) else x
 
 
 def _widen_graph(graph: onnx.GraphProto) -> None:
     for tensor in graph.initializer:
         _widen_tensor(tensor)
     for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT:
+        if value.type.tensor_type.elem_type in _NARROW:
             value.type.tensor_type.elem_type = TensorProto.DOUBLE
     for node in graph.node:
         _widen_node(node)
@@ -43,12 +44,12 @@ def _widen_node(node: onnx.NodeProto) -> None:
             _widen_tensor(attribute.t)
         elif attribute.type == attribute.GRAPH:
             _widen_graph(attribute.g)
-        elif attribute.name in _NAMING_A_TYPE and attribute.i == TensorProto.FLOAT:
+        elif attribute.name in _NAMING_A_TYPE and attribute.i in _NARROW:
             attribute.i = TensorProto.DOUBLE
 
 
 def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type == TensorProto.FLOAT:
+    if tensor.data_type in _NARROW:
         wide = widened_array(numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
 

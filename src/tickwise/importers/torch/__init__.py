@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tickwise.errors import CaptureError, Error
+from tickwise.errors import CaptureError, Error, refuse
+from tickwise.importers.torch import quantised
 from tickwise.importers.torch.blame import frozen_length
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.conditions import inside
@@ -29,6 +30,7 @@ def import_model(
     model: Any, example: Any, time_dim: int | Sequence[int | None], max_length: int | None
 ) -> Model:
     with torch.no_grad(), torch.random.fork_rng([]):
+        model = quantised.dequantised(model)
         inputs = Example.of(model, example, time_dim)
         try:
             return _import(model, inputs, max_length and max_length // inputs.rates[0])
@@ -74,6 +76,8 @@ def _candidates(tracer: Tracer, example: Example) -> Iterator[Capture]:
     try:
         first = _within_one_block(tracer, example)
     except Failed as failure:
+        if blockers := [*quantised.blockers(tracer.model)]:
+            raise refuse(blockers) from failure.error
         raise failure.error from failure.error.__cause__
     total, calls = first.example.total, 2 * first.calls + _SPARE_CALLS
 

@@ -9,7 +9,7 @@ import torch
 
 from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.ir import Size
-from tickwise.ir.dtypes import BOOL, MODEL_DTYPES
+from tickwise.ir.dtypes import BOOL, FLOAT, MODEL_DTYPES
 from tickwise.ops.array import Array, lift
 from tickwise.ops.composites.elementwise.complex import (
     Complex,
@@ -23,7 +23,9 @@ from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.table import ATEN, SIGNATURES
 from tickwise.torch_private import schema
 
+HALVES = (torch.float16, torch.bfloat16)  # halves.py says where float32 cannot stand for them
 _DTYPES = {getattr(torch, name): dtype for name, dtype in MODEL_DTYPES.items()}
+_DTYPES |= dict.fromkeys(HALVES, FLOAT)
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
     **dict.fromkeys(["argsort", "kthvalue", "mode", "msort"], -1),
@@ -40,6 +42,11 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     if dtype not in _DTYPES:
         raise unsupported(f"computes in {dtype}", "use float32, as with `model.float()`")
     return _DTYPES[dtype]
+
+
+def as_array(x: torch.Tensor) -> np.ndarray:
+    """It may share memory with `x`."""
+    return (x.float() if x.dtype in HALVES else x).numpy(force=True)
 
 
 def op_name(target: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from tickwise.errors import BadInput
 from tickwise.importers.example import Example as ArrayExample
 from tickwise.importers.example import TimeDims
+from tickwise.importers.torch.aten import HALVES
 from tickwise.importers.torch.rehearsal import rehearsal
 
 
@@ -34,7 +35,7 @@ class Example(ArrayExample):
             and not _takes(model, tensors)
         ):
             tensors = [x.float() if x.dtype == torch.float64 else x for x in tensors]
-        return cls.along(tensors, time_dim)
+        return cls.along(_in_its_precision(model, tensors, weights), time_dim)
 
     @staticmethod
     def _noise_for(x: Any, random: np.random.Generator) -> Any:
@@ -43,6 +44,31 @@ class Example(ArrayExample):
     @staticmethod
     def _copied(x: Any) -> Any:
         return x.clone(memory_format=torch.contiguous_format)
+
+
+def _in_its_precision(
+    model: Any, tensors: list[torch.Tensor], weights: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """A half-precision model may be given a float32 example, and the other way round."""
+    if not any(x.dtype in HALVES for x in (*tensors, *weights)):
+        return tensors
+    if not isinstance(model, torch.nn.Module):
+        names = model.graph_signature.user_inputs
+        traced = [
+            n.meta["val"] for n in model.graph.find_nodes(op="placeholder") if n.name in names
+        ]
+        pairs = zip(tensors, traced, strict=False)
+        return [
+            *(_as_float(x, getattr(like, "dtype", x.dtype)) for x, like in pairs),
+            *tensors[len(traced) :],
+        ]
+    dtypes = [*dict.fromkeys(w.dtype for w in weights)]
+    options = [tensors, *([_as_float(x, dtype) for x in tensors] for dtype in dtypes)]
+    return next((each for each in options if _takes(model, each)), options[len(dtypes) == 1])
+
+
+def _as_float(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype) if x.is_floating_point() and dtype.is_floating_point else x
 
 
 def _takes(model: Any, tensors: Sequence[torch.Tensor]) -> bool:

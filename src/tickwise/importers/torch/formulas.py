@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tickwise.importers.torch.aten import fill_kind, op_name
+from tickwise.importers.torch.aten import as_array, fill_kind, op_name
 from tickwise.ir import Length, Size, length
 from tickwise.ops.positions import formula as f
 from tickwise.ops.positions.formula import Formula, Index
@@ -36,9 +36,7 @@ def of_constant(value: Any, dtype: Any = None) -> Formula:
     if not isinstance(value, torch.Tensor):
         own = np.int64 if isinstance(value, Length) else np.array(value).dtype
         return f.full((), value, dtype or own)
-    if value.dtype == torch.bfloat16:
-        raise NoFormula
-    return f.stored(value.numpy(force=True))
+    return f.stored(as_array(value))
 
 
 def _cast(x: Any, dtype: Any) -> Formula:
@@ -60,7 +58,7 @@ def _pointwise(target: Any, given: dict[str, Any], dtype: Any) -> Formula:
         own = {key: x.cpu() if torch.is_tensor(x) else x for key, x in own.items()}
         first = own.pop(next(iter(own)))
         result = target.overloadpacket(first, **own)
-        return np.broadcast_to(result.numpy(), values[0].shape)
+        return np.broadcast_to(as_array(result), values[0].shape)
 
     operands = [of_constant(given[key]) for key in keys]
     is_plain = given.get("alpha", 1) == 1 and len(keys) < 3 and "decimals" not in given

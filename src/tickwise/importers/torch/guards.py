@@ -14,6 +14,7 @@ import torch
 from torch.export.graph_signature import OutputKind
 
 from tickwise.errors import CaptureError, Refusal
+from tickwise.importers.torch.aten import HALVES
 from tickwise.importers.torch.blame import LENGTH_FIX, user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
@@ -205,7 +206,8 @@ class Prover:
         try:
             for found, y in zip(self._run_trace(total, is_short), expected, strict=True):
                 peak = float(y.double().nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
-                torch.testing.assert_close(found, y, rtol=0, atol=2e-5 * peak, equal_nan=True)
+                noise = 4 * torch.finfo(y.dtype).eps if y.dtype in HALVES else 2e-5
+                torch.testing.assert_close(found, y, rtol=0, atol=noise * peak, equal_nan=True)
         except Exception:
             return _Outcome.DIFFERS
         return _Outcome.AGREES

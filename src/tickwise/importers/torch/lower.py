@@ -12,7 +12,7 @@ from torch.fx import Node
 from tickwise.errors import Blocker, Refusal, not_streamable, unsupported
 from tickwise.importers.assembly import Assembly, Unknown, stand_in, unexpected
 from tickwise.importers.dispatch import held_back_lowering
-from tickwise.importers.torch import aten, positional
+from tickwise.importers.torch import aten, halves, positional
 from tickwise.importers.torch.blame import user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.structure import packer
@@ -50,6 +50,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.reads_data: set[Node] = set()
         self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
+        self.rounding = halves.refusals(traced)
 
     def run(self) -> Model:
         exported = self.traced.exported
@@ -156,6 +157,8 @@ class _Lowering:
             self.hold_relative(node, product)
         elif node not in self.reads_data and self.has_two_time_axes(example):
             self.values[node] = self.steps(node).mask()
+        elif node in self.rounding:
+            raise self.rounding[node]
         else:
             self.values[node] = y = _like_offline(self.call(node, name, example), example)
             if name == "squeeze" and len(node.args) == 1 and _axes_matter(node):
@@ -182,7 +185,8 @@ class _Lowering:
             )
 
     def steps(self, node: Node, seed: Node | None = None) -> positional.Steps:
-        return positional.Steps(node, self.known, self.size_of, self.traced.example.total, seed)
+        total = self.traced.example.total
+        return positional.Steps(node, self.known, self.size_of, total, seed, self.rounding)
 
     def relative_product(self, node: Node, name: str) -> Node | None:
         """The product of queries and a table of positions that this node is, or rearranges."""
@@ -352,15 +356,17 @@ def _copied(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     aten.numpy_dtype(value.dtype.to_real())
-    return np.array(value.numpy(force=True))
+    return np.array(aten.as_array(value))
 
 
 def _like_offline(value: Any, example: Any) -> Any:
     """The value in the dtype that it has offline, and checked against the shape that it has."""
     if isinstance(value, list):
         return [_like_offline(*pair) for pair in zip(value, example, strict=False)]
-    if isinstance(value, Scores) and example.dtype not in (torch.float32, torch.float64):
+    if isinstance(value, Scores) and not example.is_floating_point():
         raise unsupported(f"rounds attention scores to {example.dtype}", "keep them in float32")
+    if isinstance(value, Scores):
+        aten.numpy_dtype(example.dtype)  # refuses the 8-bit floats
     if not isinstance(value, Array | Complex):
         return value
     sizes = zip(value.shape, example.shape, strict=True)

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from tickwise.errors import Refusal
 from tickwise.importers.torch import formulas
-from tickwise.importers.torch.aten import fill_kind, named_arguments, numpy_dtype, op_name
+from tickwise.importers.torch.aten import as_array, fill_kind, named_arguments, numpy_dtype, op_name
 from tickwise.ir import Size, length
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.positions import formula
@@ -36,7 +36,7 @@ def data_inputs(node: Node) -> list[Node]:
 class Steps:
     """The steps that compute a node. `known` holds the constants and lengths among them.
 
-    They start over at `seed`, whose value is then given.
+    They start over at `seed`, whose value is then given. Those in `rounding` have no formula.
     """
 
     def __init__(
@@ -46,9 +46,10 @@ class Steps:
         size_of: Callable[[Any], Size],
         example_total: int,
         seed: Node | None = None,
+        rounding: Collection[Node] = (),
     ) -> None:
         self.node, self.known, self.size_of, self.seed = node, known, size_of, seed
-        self.example_total = example_total
+        self.example_total, self.rounding = example_total, rounding
         needed, waiting = set(), [node]
         while waiting:
             if (step := waiting.pop()) not in needed and step not in known and step is not seed:
@@ -84,7 +85,7 @@ class Steps:
             args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), value)
             results[step] = step.target(*args, **kwargs)
             results = {x: y for x, y in results.items() if last_reader.get(x) is not step}
-        return np.asarray(results[self.node].cpu().numpy())
+        return as_array(results[self.node])
 
     def formula(self, table: Formula | None = None) -> Formula:
         """The seed is the product of the queries and this table, or else zero."""
@@ -109,7 +110,7 @@ class Steps:
                 queries = formula.queries(*form(self.seed.all_input_nodes[0]))
                 found[self.seed] = formula.product(queries, table)
         for step in self.steps:
-            if schema(step.target) is None:
+            if schema(step.target) is None or step in self.rounding:
                 raise NoFormula
             args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), value)
             given = named_arguments(step.target, args, kwargs)
