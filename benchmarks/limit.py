@@ -6,6 +6,8 @@ activations, state traffic and the call itself. `python limit.py` prints it for 
 
 import ctypes
 import functools
+import os
+import shlex
 import subprocess
 import tempfile
 import timeit
@@ -23,6 +25,7 @@ def probes() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "limit.so")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
+        flags += shlex.split(os.environ.get("TICKWISE_CFLAGS", ""))
         subprocess.run(
             ["cc", *flags, Path(__file__).with_name("limit.c"), "-o", library], check=True
         )
@@ -34,7 +37,7 @@ def multiply_adds(work: Workload, steps: int = 4) -> int:
     counts = []
 
     def count(layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-        if isinstance(layer, (nn.Conv1d, nn.Conv3d, nn.Linear)):
+        if isinstance(layer, (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)):
             counts.append(output.numel() * layer.weight[0].numel())
         elif isinstance(layer, nn.ConvTranspose1d):
             counts.append(inputs[0].numel() * layer.weight[0].numel())
@@ -53,18 +56,17 @@ def multiply_adds(work: Workload, steps: int = 4) -> int:
     return sum(counts) // steps
 
 
-def floor_seconds(work: Workload) -> float:
-    count = ctypes.c_long(REPEATS * multiply_adds(work))
-    weights = torch.ones(
-        sum(weight.numel() for weight in work.model().parameters())
-    )  # torch aligns to 64 bytes
-    read = (
-        ctypes.c_void_p(weights.data_ptr()),
-        ctypes.c_long(weights.numel()),
-        ctypes.c_long(REPEATS),
+def floor_seconds(work: Workload, weight_bytes: int | None = None) -> float:
+    products = multiply_adds(work)
+    floats = (
+        weight_bytes // 4 if weight_bytes else sum(w.numel() for w in work.model().parameters())
     )
+    repeats = max(1, min(REPEATS, 10**8 // max(products, floats)))
+    weights = torch.ones(floats)  # torch aligns to 64 bytes
+    count = ctypes.c_long(repeats * products)
+    read = ctypes.c_void_p(weights.data_ptr()), ctypes.c_long(floats), ctypes.c_long(repeats)
     jobs = (lambda: probes().multiply_add(count), lambda: probes().read_all(*read))
-    return max(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs) / REPEATS
+    return max(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs) / repeats
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a user would run instead: functions from one step's input to its output, on one thread.
+"""What a user would run instead: functions from one step's input to its output.
 
 `python peers.py [WORKLOAD ...]` checks each peer against the offline model and prints its time
 per step. Needs torch, onnx, onnxruntime, tract and openvino (install that with --no-deps, which
@@ -60,7 +60,10 @@ class HandStreamed(nn.Module):
 
     def attend(self, block: WindowAttention, x: Tensor) -> Tensor:
         q, k, v = block.project(x)
-        k, v, seen = (self.history(t, block.window - 1) for t in (k, v, torch.ones(1, 1, 1)))
+        frames = int(x.shape[1])
+        k, v, seen = (self.history(t, block.window - 1) for t in (k, v, torch.ones(1, 1, frames)))
+        if frames > 1:
+            seen = seen * torch.ones(frames, int(seen.shape[2])).triu().tril(block.window - 1)
         y = F.scaled_dot_product_attention(q, k, v, attn_mask=(seen - 1) * 1e9)
         return x + block.out(y.transpose(1, 2).flatten(2))
 
@@ -107,15 +110,33 @@ def torch_eager(work: Workload) -> Step:
     return step
 
 
-def onnxruntime(work: Workload) -> Step:
+def quantized(graph: bytes) -> bytes:
+    """ONNX Runtime's 8-bit matrix products. It runs convolutions faster in float32."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        quantize_dynamic(
+            onnx.load_from_string(graph),
+            path,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,
+        )
+        return path.read_bytes()
+
+
+def onnxruntime(work: Workload, threads: int = 1, int8: bool = False) -> Step:
     """The hand-streamed graph, with caches bound once and swapped between steps."""
     import onnxruntime as ort
 
     model, caches = hand_streamed(work)
     x = work.signal(work.chunk)
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(to_onnx(model, (x, *caches)), options)
+    options.intra_op_num_threads = threads
+    graph = to_onnx(model, (x, *caches))
+    session = ort.InferenceSession(quantized(graph) if int8 else graph, options)
     source, result = x.numpy().copy(), model(x)[0].numpy().copy()
     banks = [[cache.numpy().copy() for cache in caches] for _ in range(2)]
     bindings = [session.io_binding() for _ in banks]
@@ -135,7 +156,7 @@ def onnxruntime(work: Workload) -> Step:
     return step
 
 
-def openvino(work: Workload) -> Step:
+def openvino(work: Workload, threads: int = 1) -> Step:
     """The hand-streamed graph, with its caches kept inside the runtime."""
     import openvino as ov
     from openvino.passes import MakeStateful, Manager
@@ -148,7 +169,7 @@ def openvino(work: Workload) -> Step:
     )
     passes.run_passes(graph)
     options = {
-        "INFERENCE_NUM_THREADS": 1,
+        "INFERENCE_NUM_THREADS": threads,
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
     }

@@ -195,7 +195,7 @@ class Workload:
         torch.manual_seed(0)
         model = self.make().eval().requires_grad_(False)
         for layer in model.modules():
-            if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm3d)):
+            if isinstance(layer, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
                 layer.running_mean.normal_(0, 0.1)
                 layer.running_var.uniform_(0.5, 1.5)
         return model
@@ -216,3 +216,71 @@ WORKLOADS = {
     "video": Workload(video, (1, 3, 1, 112, 112), 2, 28),
     "tcn-256": Workload(tcn, (256, 40, 1), 2, 511),
 }
+
+# Too few channels to fill a vector: audio effects that run per sample.
+THIN = {
+    "amp-nano": Workload(lambda: Amp(4, 2, 10), (1, 1, 64), 2, 4160),
+    "pedal": Workload(lambda: Denoiser(1, 20), (1, 1, 64), 2, 4096),
+}
+
+# Weights far beyond a core's own cache: 25, 57 and 8 million of them. Then one step of 350 million
+# multiply-adds.
+LARGE = {
+    "speech": Workload(lambda: transformer(512, 12, 8, 128), (1, 4, 80), 1, 1525),
+    "language": Workload(lambda: transformer(768, 12, 12, 256), (1, 1, 80), 1, 3061),
+    "codec": Workload(lambda: vocoder(768, (8, 5, 4, 2)), (1, 80, 1), 2, 12),
+    "camera": Workload(lambda: video((64, 128, 256)), (1, 3, 1, 168, 168), 2, 28),
+}
+
+
+def _normed(cin: int, cout: int, kernel: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
+    conv = nn.Conv2d(cin, cout, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return [conv, nn.BatchNorm2d(cout)]
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, cin: int, cout: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *_normed(cin, cout, 3, stride), nn.ReLU(), *_normed(cout, cout, 3)
+        )
+        self.skip = nn.Sequential(*(_normed(cin, cout, 1, stride) if stride > 1 else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.body(x) + self.skip(x))
+
+
+def _classifier(width: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000)]
+
+
+def resnet18() -> nn.Module:
+    """The layers of He et al. (2015), on frames that lie along the batch axis."""
+    layers = [*_normed(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    for cin, cout in ((64, 64), (64, 128), (128, 256), (256, 512)):
+        layers += [BasicBlock(cin, cout, cout // cin), BasicBlock(cout, cout, 1)]
+    return nn.Sequential(*layers, *_classifier(512))
+
+
+def mobilenet_v2() -> nn.Module:
+    """The layers of Sandler et al. (2018), likewise."""
+    layers, cin = [*_normed(3, 32, 3, 2), nn.ReLU6()], 32
+    stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
+    for cout, blocks, first_stride in stages:
+        for stride in (first_stride, *[1] * (blocks - 1)):
+            mid = cin if cout < cin else 6 * cin
+            block = [*_normed(cin, mid, 1), nn.ReLU6()] if mid != cin else []
+            block += [*_normed(mid, mid, 3, stride, mid), nn.ReLU6(), *_normed(mid, cout, 1)]
+            layers.append((Residual if cin == cout else nn.Sequential)(*block))
+            cin = cout
+    return nn.Sequential(*layers, *_normed(cin, 1280, 1), nn.ReLU6(), *_classifier(1280))
+
+
+# Image models, which see one frame at a time.
+FRAMES = {
+    "resnet18": Workload(resnet18, (1, 3, 224, 224), 0, 1),
+    "mobilenet": Workload(mobilenet_v2, (1, 3, 224, 224), 0, 1),
+}
+
+# A room's impulse response: two seconds at 48 kHz.
+LONG = {"reverb": Workload(lambda: causal(1, 1, 96_000), (1, 1, 64), 2, 96_064)}
