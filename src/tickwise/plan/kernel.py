@@ -30,6 +30,7 @@ class Kernel:
 
     name: ClassVar[str]
     primitive: ClassVar[type[Op]]  # the head that it computes
+    keeps_cache: ClassVar[bool] = False  # in the state, so it must run once for each tick
 
     @classmethod
     def applies(cls, call: Call) -> bool:

@@ -27,7 +27,9 @@ def select_kernels(schedule: Schedule) -> Schedule:
     def selected(statements: Sequence[Statement], target: Target) -> Iterator[Statement]:
         for statement in statements:
             if isinstance(statement, Loop):
-                yield replace(statement, body=tuple(selected(statement.body, target)))
+                kernels = tuple(each for each in target.kernels if not each.keeps_cache)
+                body = selected(statement.body, replace(target, kernels=kernels))
+                yield replace(statement, body=tuple(body))
             elif isinstance(statement, Call):
                 for call in _cheapest(statement, target)[1]:
                     yield replace(call, operands=tuple(map(once, call.operands)))

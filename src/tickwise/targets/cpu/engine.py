@@ -173,6 +173,8 @@ class NativeStates:
     def load(self, handle: int, saved: bytes) -> None:
         assert len(saved) == self.build.memory.state_bytes
         ctypes.memmove(handle, saved, len(saved))
+        for cache in self.build.state.caches:  # they may have been made with other weights
+            ctypes.memset(handle + self.build.memory.offsets[cache], 0, cache.nbytes)
 
     def _frames(self, handle: int, buffer: Buffer, x: Tensor) -> np.ndarray:
         """A view of one buffer of a stream, as frames like those of `x`."""

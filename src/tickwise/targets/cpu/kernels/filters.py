@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from tickwise.ir import FLOAT, Tensor, constant
-from tickwise.ir.storage import FLOAT32, Values
+from tickwise.ir.storage import Values
 from tickwise.ops.primitives.products import Dense, Reduce
 from tickwise.plan.places import Buffer, Place, Space
 from tickwise.plan.schedule import Call
@@ -78,8 +78,7 @@ class _Convolution:
         others = (*self.filter_axes, len(x.shape) - 1)
         if not (slides and is_long) or any(map(x.wraps, others)):
             return False
-        is_plain = self.weight.storage is FLOAT32
-        return is_plain and bool(np.abs(self.weight.held.read()).max() <= _LARGEST_WEIGHT)
+        return bool(np.abs(self.weight.held.read()).max() <= _LARGEST_WEIGHT)
 
     @property
     def filter_axes(self) -> range:
@@ -148,6 +147,7 @@ class LongFilter(CpuKernel):
     own: _Convolution = field(repr=False)
     partitions: Partitions
     name, header = "long filter", "filter.h"
+    keeps_cache = True
     operand_names = ("input", "weights", "tables", "bias")
 
     @classmethod
