@@ -1,6 +1,6 @@
 """Large, thin and long models, rounded weights and threads, each beside its peers.
 
-`python benchmarks/heavy.py [WORKLOAD ...]` prints the table. `run.py` prints it too.
+`python benchmarks/heavy.py [WORKLOAD ...]` prints the table.
 """
 
 import functools
