@@ -1,6 +1,7 @@
 """Gives every buffer a byte offset: in the scratch, in the weights, or in a stream's state."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -89,7 +90,9 @@ def _lifetimes(function: Function) -> dict[Buffer, Lifetime]:
 def _in_a_row(buffers: Iterable[Buffer], offsets: dict[Buffer, int], start: int = 0) -> int:
     for buffer in buffers:
         if buffer not in offsets:
-            start = aligned(start) if buffer.nbytes >= ALIGNMENT else -(-start // 8) * 8
+            # Even the smallest panel of weights is made of vectors, and is read as such.
+            unit = max(8, math.gcd(buffer.nbytes, ALIGNMENT) * (buffer.space is Space.WEIGHTS))
+            start = aligned(start) if buffer.nbytes >= ALIGNMENT else -(-start // unit) * unit
             offsets[buffer] = start
             start += buffer.nbytes
     return start

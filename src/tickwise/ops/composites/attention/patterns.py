@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import FLOAT, Length, length
+from tickwise.ir import FLOAT, Length, Size, length
 from tickwise.ops.builder import bound_to_sample, current
 from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, hides
 from tickwise.ops.positions.facts import bounds, drift
@@ -98,6 +98,13 @@ def _pattern(rows: np.ndarray, back: int, masks: Sequence[PairMask]) -> Pattern:
     return Pattern(back - first, stop - 1 - back, rows[..., first.min() : stop.max()].astype(FLOAT))
 
 
+def _are_equal(a: Size, b: Size) -> bool:
+    """At every length that the model takes."""
+    slacks = (a - b, b - a)
+    is_required = all(length.never_negative(n) or n in current().requirements for n in slacks)
+    return is_required or length.same(length.maximum(a, 0), length.maximum(b, 0))
+
+
 class _Formulas:
     """Each method raises `NoFormula` where the masks' formulas prove nothing."""
 
@@ -109,7 +116,7 @@ class _Formulas:
         self.entries = [pair_at(x, self.query, self.key) for x in self.formulas]
         self.period = math.lcm(*(drift(term).period for term, _ in self.entries))
         sizes = (size for x in self.formulas for size in x.shape[-2:] if size != 1)
-        if not all(length.same(length.maximum(n, 0), length.maximum(frames, 0)) for n in sizes):
+        if not all(_are_equal(n, frames) for n in sizes):
             raise NoFormula
 
     def values(self, queries: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
@@ -191,7 +198,9 @@ def _sampled(masks: Sequence[PairMask], frames: Length) -> Pattern:
     wanted = _SAMPLED_FRAMES if builder.max_total is None else _MOST_SAMPLED_FRAMES
     total = bound_to_sample(length.longest_total(frames, wanted))
     try:
-        whole = _square(masks, frames, total)
+        whole = _square(
+            masks, frames, length.shortest_total(frames, length.value_at(frames, total))
+        )
         size = whole.shape[-1]
         for shorter in {*range(1, _EVERY_LENGTH_UP_TO), size // 16 + 1, size // 3 + 1, size - 1}:
             if 0 < shorter < size:

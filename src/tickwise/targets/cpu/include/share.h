@@ -1,5 +1,7 @@
 /* How the threads of a team share one piece of work. */
 
+#define TW_OPTIONAL static inline __attribute__((unused))
+
 typedef struct {
   size_t part, parts;
 } tw_share;
@@ -16,7 +18,7 @@ typedef struct {
 } tw_range;
 
 /* Parts meet at multiples of `grain`, so each tile is the same however many parts there are. */
-static inline tw_range tw_range_of(tw_share share, size_t total, size_t grain) {
+TW_OPTIONAL tw_range tw_range_of(tw_share share, size_t total, size_t grain) {
   if (share.parts == 1) return (tw_range){0, total};
   size_t grains = (total + grain - 1) / grain, next = share.part + 1;
   size_t stop = next == share.parts ? total : grains * next / share.parts * grain;
@@ -24,12 +26,12 @@ static inline tw_range tw_range_of(tw_share share, size_t total, size_t grain) {
 }
 
 /* Leaves the work to the first parts. Returns whether this is one of them. */
-static inline int tw_share_among_first(tw_share *share, size_t parts) {
+TW_OPTIONAL int tw_share_among_first(tw_share *share, size_t parts) {
   if (share->parts > parts) share->parts = parts;
   return share->part < parts;
 }
 
-static inline void tw_share_out(tw_team *team, tw_work *work, const void *given) {
+TW_OPTIONAL void tw_share_out(tw_team *team, tw_work *work, const void *given) {
   if (team) team->share_out(team, work, given);
   else work((tw_share){0, 1}, given);
 }
