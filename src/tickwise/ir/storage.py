@@ -69,7 +69,7 @@ class Values:
         if self.storage is FLOAT32:
             return self.words
         if self.storage is BFLOAT16:
-            return np.left_shift(self.words, 16, dtype=np.uint32).view(np.float32)
+            return np.asarray(np.left_shift(self.words, 16, dtype=np.uint32)).view(np.float32)
         wide = self.words.astype(np.float32)
         if self.scales is not None:
             wide *= _by_row(self.scales, wide)
