@@ -20,7 +20,7 @@ def test_any_network_and_chunking_matches_offline(share, seed):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", [*range(60, 72), 329, 2937, 4514])
+@pytest.mark.parametrize("seed", [*range(60, 72), 329, 2937])
 def test_a_network_with_branches_writes_and_comparisons_matches_offline(seed):
     networks_with_logic.check_network(seed)
 

@@ -105,13 +105,6 @@ def _are_equal(a: Size, b: Size) -> bool:
     return is_required or length.same(length.maximum(a, 0), length.maximum(b, 0))
 
 
-def _accepted(total: int, step: int = -1) -> int | None:
-    """The nearest T in this direction that the model takes; at others its masks may not fit."""
-    needs = current().requirements.values()
-    nearby = range(total, max(total + step * _FAR, 0), step)
-    return next((each for each in nearby if all(need.holds(each) for need in needs)), None)
-
-
 class _Formulas:
     """Each method raises `NoFormula` where the masks' formulas prove nothing."""
 
@@ -173,7 +166,6 @@ class _Formulas:
     def check_against_the_model(self) -> None:
         """A net for a step that was misread. The formulas are what proves the pattern."""
         total = length.shortest_total(self.frames, 29)
-        total = _accepted(total, 1) or total
         positions = np.arange(length.value_at(self.frames, total))
         for mask, value in zip(self.masks, self.values(positions[:, None], positions), strict=True):
             if not np.allclose(mask.run(total), value, rtol=1e-5, atol=1e-6):
@@ -206,12 +198,13 @@ def _sampled(masks: Sequence[PairMask], frames: Length) -> Pattern:
     wanted = _SAMPLED_FRAMES if builder.max_total is None else _MOST_SAMPLED_FRAMES
     total = bound_to_sample(length.longest_total(frames, wanted))
     try:
-        whole = _square(masks, frames, _accepted(total) or total)
+        whole = _square(
+            masks, frames, length.shortest_total(frames, length.value_at(frames, total))
+        )
         size = whole.shape[-1]
         for shorter in {*range(1, _EVERY_LENGTH_UP_TO), size // 16 + 1, size // 3 + 1, size - 1}:
-            own = _accepted(length.shortest_total(frames, shorter), 1) if shorter > 0 else None
-            if own is not None and length.value_at(frames, own) < size:
-                short = _square(masks, frames, own)
+            if 0 < shorter < size:
+                short = _square(masks, frames, length.shortest_total(frames, shorter))
                 if not _alike(whole[..., : short.shape[-1], : short.shape[-1]], short):
                     raise not_streamable(
                         "has a mask that changes with the length", "use a fixed window"
