@@ -15,6 +15,7 @@ from tickwise.targets.cpu.syntax import Expr, Number, c_type, literal, wrapped
 
 # Each number counts through some axes of a place, outermost first.
 Index: TypeAlias = Sequence[tuple[Number, Sequence[int]]]
+_UNROLLED_TRIPS = 4
 
 
 def _identity(place: Place) -> Hashable:
@@ -107,15 +108,17 @@ class Writer:
         return self.loop(name, trips, "TW_UNROLL")
 
     @contextlib.contextmanager
-    def loops(self, place: Place, each: Sequence[Sequence[int]]) -> Iterator[Index]:
-        """A loop for each of these runs of axes."""
+    def loops(self, place: Place, each: Sequence[Sequence[int]], unrolls: bool = False) -> Iterator[Index]:
+        """A loop for each of these runs of axes. The last may be unrolled, if it is short."""
         with contextlib.ExitStack() as stack:
             names = ("ijk"[at] if at < 3 else f"k_{at}" for at in range(len(each)))
-            pairs = zip(names, each, strict=True)
-            yield [
-                (stack.enter_context(self.loop(n, self.count(place, run), over=run)), run)
-                for n, run in pairs
-            ]
+            index = []
+            for name, run in zip(names, each, strict=True):
+                trips = self.count(place, run)
+                is_short = unrolls and run == each[-1] and trips in range(_UNROLLED_TRIPS + 1)
+                loop = self.loop(name, trips, "TW_UNROLL" * is_short, run)
+                index.append((stack.enter_context(loop), run))
+            yield index
 
     def tiles(
         self,

@@ -167,7 +167,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "clamp_max: self max": lambda x, high: clamp(x, None, high),
     "selu": lambda x: elu(x, _SELU_ALPHA, _SELU_SCALE),
     "celu: self alpha": lambda x, alpha: elu(x, alpha, 1, 1 / alpha),
-    "silu": lambda x: x / (1 + p.exp(-x)),
+    "silu": lambda x: x * p.sigmoid(x),
     "mish": lambda x: x * p.tanh(softplus(x)),
     "hardswish": lambda x: x * hardsigmoid(x),
     "log_sigmoid": lambda x: clamp(x, None, 0) - p.log1p(p.exp(-p.absolute(x))),

@@ -34,7 +34,16 @@ TW_INLINE void tw_prefetch(const void *from, size_t bytes) {
   TW_UNROLL for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)from + at);
 }
 
+/* GCC would hold the constants of the ops that follow a tile in registers, and spill the sums. */
+TW_INLINE void tw_free_registers(void) {
+#if defined(TW_AVX) && !defined(TW_AVX512)
+  __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
+                   "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
+#endif
+}
+
 TW_INLINE const char *tw_tile_clear(tw_tile t, tw_vec *sum, const float *panel) {
+  tw_free_registers();
   TW_UNROLL for (size_t i = 0; i < t.chains * t.rows * t.vectors; i++) sum[i] = tw_splat(0.0f);
   return (const char *)panel;
 }
@@ -42,6 +51,7 @@ TW_INLINE const char *tw_tile_clear(tw_tile t, tw_vec *sum, const float *panel) 
 /* Starts each sum from the bias that opens a panel. Returns the weights that follow. */
 TW_INLINE const char *tw_tile_start(tw_tile t, tw_vec *sum, const float *panel) {
   const tw_vec *bias = (const tw_vec *)panel;
+  tw_free_registers();
   TW_UNROLL for (size_t i = 0; i < t.chains * t.rows * t.vectors; i++)
     sum[i] = i < t.rows * t.vectors ? bias[i % t.vectors] : tw_splat(0.0f);
   return (const char *)(bias + t.vectors);
@@ -49,10 +59,15 @@ TW_INLINE const char *tw_tile_start(tw_tile t, tw_vec *sum, const float *panel) 
 
 TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_t at,
                             const char *weights) {
+  tw_vec factors[8];
+  TW_UNROLL for (size_t v = 0; v < t.vectors; v++) {
+    factors[v] = tw_widened(t.storage, weights, v * TW_LANES);
+    if (t.rows > 1) factors[v] = tw_held(factors[v]);
+  }
   TW_UNROLL for (size_t r = 0; r < t.rows; r++) {
     tw_vec input = tw_repeat(x[r] + at, t.fold);
     TW_UNROLL for (size_t v = 0; v < t.vectors; v++)
-      sum[r * t.vectors + v] += input * tw_widened(t.storage, weights, v * TW_LANES);
+      sum[r * t.vectors + v] = tw_add_product(sum[r * t.vectors + v], input, factors[v]);
   }
 }
 

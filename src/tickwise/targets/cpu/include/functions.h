@@ -44,17 +44,25 @@ TW_INLINE tw_vec tw_to_half(tw_vec x) {
   return (tw_vec)((tw_mask)rounded | ((tw_mask)x & INT32_MIN));
 }
 
-/* 2^n, for n from -126 to 127. */
-TW_INLINE tw_vec tw_power_of_two(tw_mask n) { return (tw_vec)(((n + 127) & 255) << 23); }
+/* A whole number, and a float whose low bits hold that number plus a bias. */
+typedef struct {
+  tw_vec whole;
+  tw_words biased;
+} tw_exponent;
 
-/* x * 2^n, for a whole n of at most 250 either way. */
-TW_INLINE tw_vec tw_scale(tw_vec x, tw_vec n) {
+TW_INLINE tw_exponent tw_nearest_exponent(tw_vec x, float bias) {
+  const tw_vec rounded = x + (TW_ROUNDER + bias);
+  return (tw_exponent){rounded - (TW_ROUNDER + bias), (tw_words)rounded};
+}
+
+/* (1 + rest) * 2^n, for a bias of 254. It takes two factors, since 2^n itself may be out of range. */
+TW_INLINE tw_vec tw_scale(tw_vec rest, tw_exponent n) {
 #ifdef TW_AVX512
-  __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
-  return x;
+  __asm__("vscalefps %2, %1, %0" : "=v"(rest) : "v"(rest + 1.0f), "v"(n.whole));
+  return rest;
 #else
-  tw_mask whole = (tw_mask)(n + TW_ROUNDER) - (tw_mask)tw_splat(TW_ROUNDER);
-  return x * tw_power_of_two(whole >> 1) * tw_power_of_two(whole - (whole >> 1));
+  const tw_words half = n.biased >> 1 << 23;
+  return (rest * (tw_vec)half + (tw_vec)half) * (tw_vec)((n.biased << 23) - half);
 #endif
 }
 
@@ -66,29 +74,36 @@ TW_INLINE tw_vec tw_small_expm1(tw_vec r) {
 }
 
 /* Splits exp(x) into 2^n * (1 + result). */
-TW_INLINE tw_vec tw_exp_parts(tw_vec x, tw_vec *n) {
-  *n = x * 1.44269504f + TW_ROUNDER - TW_ROUNDER;
-  return tw_small_expm1(x - *n * 0.693359375f + *n * 2.12194440e-4f);
+TW_INLINE tw_vec tw_exp_parts(tw_vec x, tw_exponent *n, float bias) {
+  *n = tw_nearest_exponent(x * 1.44269504f, bias);
+  return tw_small_expm1(x - n->whole * 0.693359375f + n->whole * 2.12194440e-4f);
 }
 
 TW_INLINE tw_vec tw_exp2(tw_vec x) {
   x = tw_clamp(x, -152.0f, 129.0f);
-  tw_vec n = x + TW_ROUNDER - TW_ROUNDER;
-  return tw_scale(tw_small_expm1((x - n) * 0.693147181f) + 1.0f, n);
+  const tw_exponent n = tw_nearest_exponent(x, 254);
+  return tw_scale(tw_small_expm1((x - n.whole) * 0.693147181f), n);
 }
 
 TW_INLINE tw_vec tw_exp(tw_vec x) {
-  tw_vec n, rest = tw_exp_parts(tw_clamp(x, -105.0f, 89.0f), &n);
-  return tw_scale(rest + 1.0f, n);
+  tw_exponent n;
+  const tw_vec rest = tw_exp_parts(tw_clamp(x, -105.0f, 89.0f), &n, 254);
+  return tw_scale(rest, n);
 }
 
 TW_INLINE tw_vec tw_expm1(tw_vec x) {
-  tw_vec n, rest = tw_exp_parts(tw_clamp(x, -20.0f, 89.0f), &n);
-  tw_vec half = tw_scale(tw_splat(0.5f), n); /* 2^n itself overflows too early */
+  tw_exponent n;
+  const tw_vec rest = tw_exp_parts(tw_clamp(x, -20.0f, 89.0f), &n, 126);
+  const tw_vec half = (tw_vec)(n.biased << 23); /* 2^n itself overflows too early */
   return (half * rest + (half - 0.5f)) * 2.0f;
 }
 
-TW_INLINE tw_vec tw_sigmoid(tw_vec x) { return 1.0f / (1.0f + tw_exp(-x)); }
+TW_INLINE tw_vec tw_sigmoid(tw_vec x) {
+  tw_exponent n;
+  const tw_vec rest = tw_exp_parts(tw_clamp(-x, -20.0f, 89.0f), &n, 126);
+  const tw_vec half = (tw_vec)(n.biased << 23);
+  return TW_FLUSH ? 0.5f / (half * rest + (half + 0.5f)) : 1.0f / (1.0f + tw_exp(-x));
+}
 
 TW_INLINE tw_vec tw_tanh(tw_vec x) {
   x = tw_clamp(x, -9.5f, 9.5f); /* fitted up to 9, and just above 1 from there */

@@ -4,7 +4,6 @@ typedef enum { TW_FLOAT32, TW_FLOAT16, TW_BFLOAT16, TW_INT8 } tw_storage;
 
 typedef int8_t tw_bytes __attribute__((vector_size(TW_LANES), aligned(1), may_alias));
 typedef uint16_t tw_halves __attribute__((vector_size(2 * TW_LANES), aligned(2), may_alias));
-typedef uint32_t tw_words __attribute__((vector_size(4 * TW_LANES)));
 
 /* GCC widens a vector of integers in halves, or lane by lane. */
 #if defined(__AVX2__) && defined(TW_AVX) && TW_LANES > 4

@@ -43,6 +43,7 @@
 
 typedef float tw_vec __attribute__((vector_size(4 * TW_LANES)));
 typedef int32_t tw_mask __attribute__((vector_size(4 * TW_LANES))); /* -1 is true */
+typedef uint32_t tw_words __attribute__((vector_size(4 * TW_LANES)));
 typedef float tw_any_vec __attribute__((vector_size(4 * TW_LANES), aligned(4)));
 typedef float tw_any_half __attribute__((vector_size(2 * TW_LANES), aligned(4)));
 typedef float tw_any_four __attribute__((vector_size(16), aligned(4)));
@@ -71,6 +72,20 @@ typedef float tw_any_four __attribute__((vector_size(16), aligned(4)));
 TW_DEFINE_ROUNDED(tw_rounded, tw_vec, TW_VEC_REGISTER)
 TW_DEFINE_ROUNDED(tw_rounded_float, float, TW_FLOAT_REGISTER)
 TW_DEFINE_ROUNDED(tw_rounded_double, double, TW_FLOAT_REGISTER)
+
+/* Keeps a loaded value in a register. GCC would rather load it again for each use. */
+#define tw_held tw_rounded
+
+/* Left to itself, GCC moves sums from register to register until it runs out of them, and for some
+ * CPUs it splits this into two instructions. */
+TW_INLINE tw_vec tw_add_product(tw_vec sum, tw_vec a, tw_vec b) {
+#if defined(TW_AVX) && defined(__FMA__) && !defined(__clang__)
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
 
 TW_INLINE tw_vec tw_splat(float x) { return x - (tw_vec){0}; }
 TW_INLINE tw_mask tw_splat_mask(int x) { return (tw_mask){0} - (x != 0); }

@@ -107,5 +107,5 @@ class OnScalars(_Pointwise):
         return cls(runs(call.tail.places, range(len(call.result.shape))))
 
     def render(self, c: Writer, call: Call) -> None:
-        with c.loops(call.result, self.loops) as index:
+        with c.loops(call.result, self.loops, unrolls=call.is_copy) as index:
             tails.on_scalars(c, call.tail, index)

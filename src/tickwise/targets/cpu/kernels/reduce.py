@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +25,15 @@ _FORMS = {"sum": ("add", "0.0f"), "max": ("max", "-INFINITY"), "min": ("min", "I
 _UNROLLED_TAPS = 3
 
 
-class _Reduction:
+class Tile(NamedTuple):
+    outer: Number
+    row: Number
+    column: Number
+    height: int
+    width: int
+
+
+class Reduction:
     """A call's places, with these axes: those of the result, a spare one, and the reduced ones."""
 
     def __init__(self, call: Call) -> None:
@@ -41,18 +49,32 @@ class _Reduction:
     def is_lanes(self, axis: int) -> bool:
         return all(x.is_lanes(axis) for x in self.factors)
 
+    def lanes_and_rows(self) -> tuple[int, tuple[int, ...]]:
+        """The axis of the result that vectors can lie along, and its other axes."""
+        shape, spare = self.like.shape, self.spare
+        axis = max((axis for axis in range(2, spare) if shape[axis] > 1), default=spare)
+        if any(place.wraps(axis) for place in (*self.factors, *self.tail.places)):
+            axis = spare
+        return axis, tuple(other for other in range(spare) if other != axis and shape[other] > 1)
+
     @contextlib.contextmanager
-    def over(self, c: Writer, taps: Runs) -> Iterator[Index]:
+    def over(self, c: Writer, taps: Runs, pragma: str = "") -> Iterator[Index]:
         with contextlib.ExitStack() as loops:
             index = []
             for number, run in enumerate(taps, 1):
                 name, count = "tap" if number == 1 else f"tap_{number}", self.like.size(run)
-                pragma = "TW_UNROLL" * (number == len(taps) and count <= _UNROLLED_TAPS)
-                index.append((loops.enter_context(c.loop(name, count, pragma)), run))
+                usual = "TW_UNROLL" * (number == len(taps) and count <= _UNROLLED_TAPS)
+                index.append((loops.enter_context(c.loop(name, count, pragma or usual)), run))
             yield index
 
     def term(self, c: Writer, index: Index, axis: int, lanes: Number) -> str:
         return " * ".join(c.load(x, index, axis, lanes) for x in self.factors)
+
+    def combined(self, c: Writer, total: str, index: Index, axis: int, lanes: Number) -> str:
+        if self.how == "sum" and len(self.factors) == 2:
+            a, b = (c.load(x, index, axis, lanes) for x in self.factors)
+            return f"tw_add_product({total}, {a}, {b})"
+        return f"tw_{_FORMS[self.how][0]}({total}, {self.term(c, index, axis, lanes)})"
 
 
 @dataclass(frozen=True)
@@ -87,13 +109,9 @@ class AcrossLanes(_Reducing):
 
     @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
-        own = _Reduction(call)
-        shape, spare = own.like.shape, own.spare
-        axis = max((axis for axis in range(2, spare) if shape[axis] > 1), default=spare)
-        if any(place.wraps(axis) for place in (*own.factors, *own.tail.places)):
-            axis = spare
-        row_axes = tuple(other for other in range(spare) if other != axis and shape[other] > 1)
-        rows, across = own.like.size(row_axes[-1:]), -(-shape[axis] // target.lanes)
+        own = Reduction(call)
+        axis, row_axes = own.lanes_and_rows()
+        rows, across = own.like.size(row_axes[-1:]), -(-own.like.shape[axis] // target.lanes)
         height = max(
             h for h in range(1, min(rows, 8) + 1) if rows % h == 0 or (h == 4 and rows > 8)
         )
@@ -102,7 +120,7 @@ class AcrossLanes(_Reducing):
         return cls(axis, row_axes, height, min(vectors, across))
 
     def cost(self, call: Call, target: Target) -> float:
-        own = _Reduction(call)
+        own = Reduction(call)
         used = min(own.like.shape[self.axis], target.lanes) if own.is_lanes(self.axis) else 1
         return math.prod(own.like.shape) / used
 
@@ -123,34 +141,33 @@ class AcrossLanes(_Reducing):
         return super().describe(call).replace("across lanes", f"{self.height}x{self.vectors}")
 
     def render(self, c: Writer, call: Call) -> None:
-        own, outer, inner = _Reduction(call), self.row_axes[:-1], self.row_axes[-1:]
+        own, outer, inner = Reduction(call), self.row_axes[:-1], self.row_axes[-1:]
         columns, width = own.like.shape[self.axis], self.vectors * c.lanes
         with c.loop("outer", c.count(own.like, outer), over=outer) as at:
             for row, height in c.tiles("row", c.count(own.like, inner), self.height, over=inner):
                 for column, used in c.tiles("column", columns, width, over=[self.axis]):
-                    self._render_tile(c, own, (at, row, column), height, used)
+                    self._render_tile(c, own, Tile(at, row, column, height, used))
 
-    def _render_tile(
-        self, c: Writer, own: _Reduction, corner: tuple[Number, ...], height: int, width: int
-    ) -> None:
-        (outer, row, column), (combine, identity) = corner, _FORMS[own.how]
-        count, axes = -(-width // c.lanes), self.row_axes
-
-        @contextlib.contextmanager
-        def each_sum() -> Iterator[tuple[str, Index, Number]]:
-            with c.unrolled("v", count) as v, c.unrolled("r", height) as r:
-                across = column + v * c.lanes, (self.axis,)
-                index = [(outer, axes[:-1]), (row + r, axes[-1:]), across]
-                yield f"totals[{r}][{v}]", index, c.lanes_in(width, v)
-
-        c.line(f"tw_vec totals[{height}][{count}];")
-        with each_sum() as (total, _, _):
-            c.line(f"{total} = tw_splat({identity});")
-        with own.over(c, own.taps) as taps, each_sum() as (total, index, used):
-            term = own.term(c, [*index, *taps], self.axis, used)
-            c.line(f"{total} = tw_{combine}({total}, {term});")
-        with each_sum() as (total, index, used):
+    def _render_tile(self, c: Writer, own: Reduction, tile: Tile) -> None:
+        c.line(f"tw_vec totals[{tile.height}][{-(-tile.width // c.lanes)}];")
+        with self._each_total(c, tile) as (total, _, _):
+            c.line(f"{total} = tw_splat({_FORMS[own.how][1]});")
+        self._render_terms(c, own, tile)
+        with self._each_total(c, tile) as (total, index, used):
             tails.on_lanes(c, own.tail, index, self.axis, used, (own.output, total))
+
+    def _render_terms(self, c: Writer, own: Reduction, tile: Tile) -> None:
+        with own.over(c, own.taps) as taps, self._each_total(c, tile) as (total, index, used):
+            c.line(f"{total} = {own.combined(c, total, [*index, *taps], self.axis, used)};")
+
+    def _index(self, outer: Number, row: Number, column: Number) -> Index:
+        return [(outer, self.row_axes[:-1]), (row, self.row_axes[-1:]), (column, (self.axis,))]
+
+    @contextlib.contextmanager
+    def _each_total(self, c: Writer, tile: Tile) -> Iterator[tuple[str, Index, Number]]:
+        with c.unrolled("v", -(-tile.width // c.lanes)) as v, c.unrolled("r", tile.height) as r:
+            index = self._index(tile.outer, tile.row + r, tile.column + v * c.lanes)
+            yield f"totals[{r}][{v}]", index, c.lanes_in(tile.width, v)
 
 
 @dataclass(frozen=True)
@@ -163,26 +180,26 @@ class AlongLanes(_Reducing):
 
     @classmethod
     def applies(cls, call: Call) -> bool:
-        return AcrossLanes.applies(call) and bool(cls._longest(_Reduction(call)))
+        return AcrossLanes.applies(call) and bool(cls._longest(Reduction(call)))
 
     @staticmethod
-    def _longest(own: _Reduction) -> tuple[int, ...]:
+    def _longest(own: Reduction) -> tuple[int, ...]:
         return max(
             (run for run in own.taps if own.is_lanes(run[-1])), key=own.like.size, default=()
         )
 
     @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
-        run = cls._longest(own := _Reduction(call))
+        run = cls._longest(own := Reduction(call))
         return cls(run, min(4, -(-own.like.size(run) // target.lanes)))
 
     def cost(self, call: Call, target: Target) -> float:
         """The folding costs about as much again."""
-        like = _Reduction(call).like
+        like = Reduction(call).like
         return 2 * math.prod(like.shape) / min(like.size(self.run), target.lanes)
 
     def render(self, c: Writer, call: Call) -> None:
-        own, run = _Reduction(call), self.run
+        own, run = Reduction(call), self.run
         (combine, identity), row_axes = _FORMS[own.how], range(own.spare + 1)
         with c.loop("row", c.count(own.like, row_axes), over=row_axes[:-1]) as row:
             c.line(f"const tw_vec none = tw_splat({identity});")
@@ -205,10 +222,10 @@ class OnScalars(_Reducing):
     name = "reduce on scalars"
 
     def cost(self, call: Call, target: Target) -> float:
-        return 2 * math.prod(_Reduction(call).like.shape)
+        return 2 * math.prod(Reduction(call).like.shape)
 
     def render(self, c: Writer, call: Call) -> None:
-        own = _Reduction(call)
+        own = Reduction(call)
         kind, row_axes = c_type(own.output.dtype), range(own.spare + 1)
 
         def term(index: Index) -> str:
