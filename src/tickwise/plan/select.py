@@ -14,6 +14,7 @@ from tickwise.plan.target import Target
 # Handing a part to another thread and back costs some hundreds of cycles, and its data more.
 _SHARED_CYCLES = 4000
 _SHARED_IN_FULL_BATCH = 50_000
+_CACHED_BYTES = 448 << 10  # of weights, in the smallest second-level cache that is common
 
 
 def select_kernels(schedule: Schedule) -> Schedule:
@@ -38,7 +39,10 @@ def select_kernels(schedule: Schedule) -> Schedule:
 
     def of(function: Function) -> list[Statement]:
         threads = schedule.target.threads and function is schedule.step
-        return [*selected(function.statements, replace(schedule.target, threads=threads))]
+        read = {x.buffer for call in calls_of(function.statements) for x in call.operands}
+        is_far = sum(each.nbytes for each in read if each.space is Space.WEIGHTS) > _CACHED_BYTES
+        target = replace(schedule.target, threads=threads, has_far_weights=is_far)
+        return [*selected(function.statements, target)]
 
     chosen = schedule.rewritten(of)
     own = (x.buffer for call in calls_of(chosen.step.statements) for x in call.workspace)

@@ -39,4 +39,5 @@ class Target:
     l1_bytes: int = 24 << 10  # the share of the first-level cache that weights may count on
     l2_bytes_per_cycle: int = 32
     threads: bool = False  # whether a team may share the calls of a step
+    has_far_weights: bool = False  # so many that each step finds them outside a core's own cache
     batch: Batch = field(default_factory=Batch)

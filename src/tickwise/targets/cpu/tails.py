@@ -7,7 +7,7 @@ from tickwise.ops.primitives.pointwise import Pointwise
 from tickwise.plan.names import Names
 from tickwise.plan.places import Place
 from tickwise.plan.schedule import Tail
-from tickwise.targets.cpu.syntax import Number, c_type
+from tickwise.targets.cpu.syntax import Expr, Number, c_type
 from tickwise.targets.cpu.writer import Index, Writer
 
 _COSTLY_CYCLES = 8  # of a function such as `tanh`
@@ -15,10 +15,17 @@ _COSTLY_CYCLES = 8  # of a function such as `tanh`
 Head = tuple[Tensor, str] | None  # the value that the kernel itself computes, and its C
 
 
+def _is_costly(node: Node) -> bool:
+    return isinstance(node.op, Pointwise) and node.op.costly
+
+
 def cycles(tail: Tail) -> float:
     """Roughly, for one vector."""
-    is_costly = (isinstance(node.op, Pointwise) and node.op.costly for node in tail.computing)
-    return sum(_COSTLY_CYCLES if each else 0.5 for each in is_costly)
+    return sum(_COSTLY_CYCLES if _is_costly(node) else 0.5 for node in tail.computing)
+
+
+def is_costly(tail: Tail) -> bool:
+    return any(map(_is_costly, tail.computing))
 
 
 def on_lanes(
@@ -29,6 +36,15 @@ def on_lanes(
         c.store(place, index, axis, lanes, values[y])
 
 
+def on_vectors(c: Writer, tail: Tail, index: Index, axis: int, width: int) -> None:
+    """On `width` floats, op by op, so that the vectors' long waits overlap. `index` counts `v`."""
+    vectors, lanes = -(-width // c.lanes), c.lanes_in(width, Expr("v"))
+    values = evaluate(c, tail, None, True, lambda x: c.load(x, index, axis, lanes), vectors)
+    with c.unrolled("v", vectors):
+        for y, place in tail.stores:
+            c.store(place, index, axis, lanes, values[y])
+
+
 def on_scalars(c: Writer, tail: Tail, index: Index, head: Head = None) -> None:
     values = evaluate(c, tail, head, False, lambda place: c.element(place, index))
     for y, place in tail.stores:
@@ -36,7 +52,7 @@ def on_scalars(c: Writer, tail: Tail, index: Index, head: Head = None) -> None:
 
 
 def evaluate(
-    c: Writer, tail: Tail, head: Head, on_lanes: bool, load: Callable[[Place], str]
+    c: Writer, tail: Tail, head: Head, on_lanes: bool, load: Callable[[Place], str], vectors: int = 1
 ) -> dict[Tensor, str]:
     values: dict[Tensor, str] = {}
     loaded: dict[Place, str] = {}
@@ -44,6 +60,9 @@ def evaluate(
 
     def declare(tensor: Tensor, name: str, value: str) -> str:
         lanes_type, name = "tw_mask" if tensor.dtype == BOOL else "tw_vec", names.fresh(name)
+        if vectors > 1:
+            c.line(f"TW_EACH({lanes_type}, {name}, {vectors}, {value});")
+            return f"{name}[v]"
         c.line(f"const {lanes_type if on_lanes else c_type(tensor.dtype)} {name} = {value};")
         return name
 

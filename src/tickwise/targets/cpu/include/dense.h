@@ -8,7 +8,18 @@ typedef struct {
   size_t unroll; /* a multiple of `chains` */
   tw_storage storage;
   size_t ahead; /* how many bytes ahead to prefetch the weights; 0 if they stay in the cache */
+  size_t slowness; /* the prefetches advance 2^slowness times as slowly as the weights */
 } tw_tile;
+
+/* Where several tiles read one panel, the first would wait for memory while the others leave it
+ * idle. So each of them fetches a part of the next panel. */
+TW_INLINE tw_tile tw_tile_among(tw_tile t, size_t number, size_t tiles, const float *panel, size_t bytes) {
+  if (tiles < 2) return t;
+  t.slowness = (size_t)(63 - __builtin_clzll(tiles));
+  const size_t part = number & (((size_t)1 << t.slowness) - 1);
+  t.ahead = (uintptr_t)panel + bytes + (part * bytes >> t.slowness) - ((uintptr_t)panel >> t.slowness);
+  return t;
+}
 
 /* `fold` floats, repeated across the lanes. */
 TW_INLINE tw_vec tw_repeat(const float *x, size_t fold) {
@@ -78,7 +89,7 @@ TW_INLINE const char *tw_tile_add(tw_tile t, tw_vec *sum, const float *const *x,
   const size_t bytes = t.vectors * TW_LANES * tw_word_bytes(t.storage);
   stride *= t.fold;
   TW_ROLLED for (; k + t.unroll <= steps; k += t.unroll) {
-    if (t.ahead) tw_prefetch((const void *)((uintptr_t)weights + t.ahead), t.unroll * bytes);
+    if (t.ahead) tw_prefetch((const void *)(((uintptr_t)weights >> t.slowness) + t.ahead), t.unroll * bytes);
     TW_UNROLL for (size_t u = 0; u < t.unroll; u++, weights += bytes)
       tw_tile_step(t, sum + u % t.chains * size, x, (k + u) * stride, weights);
   }

@@ -20,6 +20,11 @@
 #define TW_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (tw_mask){__VA_ARGS__})
 #endif
 
+/* Declares an array, whose element `v` is `value`. */
+#define TW_EACH(type, name, count, value) \
+  type name[count];                       \
+  TW_UNROLL for (size_t v = 0; v < count; v++) name[v] = value
+
 #if TW_LANES == 16 && defined(__AVX512F__)
 #define TW_AVX512
 #endif

@@ -22,7 +22,6 @@ from tickwise.targets.cpu.writer import Writer
 
 _PREFETCHED_BYTES = 512
 _WEIGHTS_AHEAD = 2048  # bytes; enough to cover the latency of memory
-_FAR_BYTES = 1 << 20  # a model with a matrix this large is read from memory on each step
 _FEWEST_GENERAL_OUTPUTS = 32
 _SMALLER_TILES = (4, 2)
 
@@ -133,7 +132,8 @@ class DenseTiles(CpuKernel):
         # Each stream's history is far from the last one's, and seldom in the cache.
         is_far = x.buffer.space is Space.RING and x.buffer.pooled
         ahead = min(depth * 4, _PREFETCHED_BYTES) * is_far
-        prefetches = ahead, _WEIGHTS_AHEAD * (weight.nbytes >= _FAR_BYTES)
+        is_read_once = columns_outside or usual <= tile.rows
+        prefetches = ahead, _WEIGHTS_AHEAD * (target.has_far_weights and is_read_once)
         return cls(product, tile, panels, tap_axes, stride, columns_outside, *prefetches, general)
 
     def cost(self, call: Call, target: Target) -> float:
@@ -202,10 +202,15 @@ class DenseTiles(CpuKernel):
         start = (
             column * (panels.panel_size(panels.width) // panels.width) + group * panels.group_size
         )
-        c.line(f"const tw_tile tile = {initialiser(**shape, **options)};")
+        tile, panel = initialiser(**shape, **options), c.address(weights) + start
+        if self.weights_ahead and self.columns_outside and product.rows > self.tile.rows:
+            full, nbytes = self.tile.rows, 4 * panels.panel_size(panels.width)
+            count = (c.count(x, row_axes) + (full - 1)) // full
+            tile = f"tw_tile_among((tw_tile){tile}, {row // full}, {count}, {panel}, {nbytes})"
+        c.line(f"const tw_tile tile = {tile};")
         c.line(f"tw_vec sums[{chains * height * vectors}];")
         begin = "tw_tile_clear" if panels.bias is None else "tw_tile_start"
-        c.line(f"const char *next = {begin}(tile, sums, {c.address(weights) + start});")
+        c.line(f"const char *next = {begin}(tile, sums, {panel});")
         with c.loop("tap", product.taps, "TW_ROLLED") as tap:
 
             def source(at: Number) -> Expr:

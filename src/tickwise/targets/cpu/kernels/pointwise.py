@@ -16,6 +16,7 @@ from tickwise.targets.cpu.syntax import Expr
 from tickwise.targets.cpu.writer import Writer
 
 _NAMED_OPS = 3  # in a function's name
+_SHORT_ROW_VECTORS = 4
 
 
 def with_spare_axis(tail: Tail) -> Tail:
@@ -42,9 +43,11 @@ class _Pointwise(CpuKernel):
         return "_".join(["copy" if call.is_copy else "pointwise", *[*ops][:_NAMED_OPS]])
 
 
+@dataclass(frozen=True)
 class OnLanes(_Pointwise):
     """The last of its loops goes a vector at a time."""
 
+    vectors: int  # or all at once, in a row so short that its time is the wait for each result
     name = "pointwise"
 
     @staticmethod
@@ -67,7 +70,11 @@ class OnLanes(_Pointwise):
 
     @classmethod
     def choose(cls, call: Call, target: Target) -> Self:
-        return cls(cls._loops(call))
+        loops = cls._loops(call)
+        is_fixed = 0 < loops[-1][0] < len(call.result.shape)
+        vectors = -(-call.result.size(loops[-1]) // target.lanes) if is_fixed else 1
+        is_waiting = vectors <= _SHORT_ROW_VECTORS and tails.is_costly(call.tail)
+        return cls(loops, vectors if is_waiting else 1)
 
     def cost(self, call: Call, target: Target) -> float:
         inner = call.result.size(a for a in self.loops[-1] if a < len(call.result.shape))
@@ -75,7 +82,8 @@ class OnLanes(_Pointwise):
 
     def split(self, call: Call, target: Target) -> Split | None:
         found = super().split(call, target)
-        return Split(found.axes, target.lanes) if found and found.axes == self.loops[-1] else found
+        is_inner = found is not None and found.axes == self.loops[-1]
+        return Split(self.loops[-1], self.vectors * target.lanes) if is_inner else found
 
     def render(self, c: Writer, call: Call) -> None:
         tail, (*outer, inner) = with_spare_axis(call.tail), self.loops
@@ -83,8 +91,13 @@ class OnLanes(_Pointwise):
         with c.loops(like, outer) as index:
             total = c.count(like, inner)
             if isinstance(total, int) or like.size(inner[1:]) % c.lanes == 0:
-                for at, width in c.tiles("at", total, c.lanes, unit=c.lanes, over=inner):
-                    tails.on_lanes(c, tail, [*index, (at, inner)], inner[-1], width)
+                size = self.vectors * c.lanes
+                for at, width in c.tiles("at", total, size, unit=c.lanes, over=inner):
+                    if width > c.lanes:
+                        each = at + Expr("v") * c.lanes, inner
+                        tails.on_vectors(c, tail, [*index, each], inner[-1], width)
+                    else:
+                        tails.on_lanes(c, tail, [*index, (at, inner)], inner[-1], width)
                 return
             index, (first, stop) = [*index, (Expr("at"), inner)], c.ends(total, c.lanes, inner)
             c.line(f"size_t at = {first};")
