@@ -18,22 +18,23 @@ COMPILES, ROUNDS, SECONDS = 12, 10, 0.02
 def serve(checkout: str, pipe) -> None:
     """A name asks for a compile from an empty cache, and None for a round of steps."""
     sys.path.insert(0, str(Path(checkout, "src")))
-    import run
+    import small
     import torch
+    from workloads import THIN
 
-    assert Path(run.tw.__file__).is_relative_to(checkout)
+    assert Path(small.tw.__file__).is_relative_to(checkout)
     torch.set_num_threads(1)
-    pipe.send(list(workloads := run.WORKLOADS | run.SILERO))
+    pipe.send(list(workloads := small.EVERYTHING | THIN))
     while True:
         if name := pipe.recv():
             work = workloads[name]
             with tempfile.TemporaryDirectory() as os.environ["TICKWISE_CACHE"]:
                 start = time.perf_counter()
-                step, x = run.tickwise_step(work), work.signal(work.chunk).numpy()
+                step, x = small.tickwise_step(work), work.signal(work.chunk).numpy()
                 step(x)
                 pipe.send(time.perf_counter() - start)
         else:
-            pipe.send(statistics.median(run.step_times(step, x, SECONDS)))
+            pipe.send(statistics.median(small.step_times(step, x, SECONDS)))
 
 
 def ask(pipes, message) -> list[float]:

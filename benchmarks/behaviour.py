@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from run import compiled
+from small import compiled
 from workloads import WORKLOADS, Workload
 
 import tickwise as tw

@@ -1,15 +1,12 @@
-"""Large, thin and long models, rounded weights and threads, each beside its peers.
-
-`python benchmarks/heavy.py [WORKLOAD ...]` prints the table.
-"""
+"""Large, thin and long models, rounded weights and threads, each beside its peers."""
 
 import functools
-import sys
+import timeit
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import peers
-import torch
 from limit import floor_seconds
 from workloads import FRAMES, LARGE, LONG, THIN, Workload
 
@@ -19,6 +16,14 @@ from tickwise.runtime.explain import table
 EVERYTHING = LARGE | FRAMES | THIN | LONG
 ROUNDED = {"language": ("float16", "int8"), "speech": ("int8",)}
 THREADED = ("language", "codec", "camera", "resnet18")
+CHARTED = (
+    *LARGE,
+    *FRAMES,
+    "language, int8",
+    "speech, int8",
+    "codec, 2 threads",
+    "camera, 2 threads",
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Row:
     error: float | None = None
     peer_error: float | None = None
     one_thread: float | None = None
+    slowest: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -48,6 +54,16 @@ def filled(program: tw.Program, work: Workload, threads: int = 1) -> peers.Step:
     return stream.push
 
 
+def slowest_step(program: tw.Program, work: Workload) -> float:
+    """Over two windows. Each step counts with its best of five runs, to leave out interruptions."""
+    x, runs = work.signal(work.chunk).numpy(), []
+    for _ in range(5):
+        step = functools.partial(program.stream().push, x)
+        step()
+        runs.append(timeit.repeat(step, number=1, repeat=2 * work.window // work.chunk))
+    return float(np.min(runs, axis=0).max())
+
+
 def measure(name: str) -> Iterator[Row]:
     work = EVERYTHING[name]
     race = functools.partial(peers.race, work=work, rounds=7, seconds=0.06)
@@ -64,13 +80,14 @@ def measure(name: str) -> Iterator[Row]:
         times = race({"": filled(program, work), **others})
         floor = floor_seconds(work, program.weight_bytes if weights != "exact" else None)
         label = name if weights == "exact" else f"{name}, {weights}"
-        yield Row(label, times.pop(""), times, floor, error, peer_error)
+        slowest = slowest_step(program, work) if name in LONG else None
+        yield Row(label, times.pop(""), times, floor, error, peer_error, slowest=slowest)
     if name in THREADED:
         ours = {"one": filled(exact, work), "two": filled(exact, work, 2)}
         # Long rounds, since a peer's threads go on spinning for a while after its turn.
         times = race(ours | rivals(work, 2), rounds=4, seconds=0.3)
         one, two = times.pop("one"), times.pop("two")
-        yield Row(f"{name}, 2 threads", two, times, one_thread=one)
+        yield Row(f"{name}, 2 threads", two, times, floor_seconds(work, threads=2), one_thread=one)
 
 
 def report(rows: list[Row]) -> str:
@@ -93,9 +110,5 @@ def report(rows: list[Row]) -> str:
         ]
         for row in rows
     ]
-    return table(header, cells, right=(1, *range(3, len(header))))
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print(report([row for name in sys.argv[1:] or EVERYTHING for row in measure(name)]))
+    spikes = (f"slowest step of {r.name}: {1e6 * r.slowest:.0f} us" for r in rows if r.slowest)
+    return "\n".join([table(header, cells, right=(1, *range(3, len(header)))), *spikes])

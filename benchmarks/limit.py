@@ -1,4 +1,4 @@
-"""The physical floor of a step on one core.
+"""The physical floor of a step.
 
 It is the slower of the step's multiply-adds and one read of its float32 weights, and ignores
 activations, state traffic and the call itself. `python limit.py` prints it for each workload.
@@ -11,6 +11,7 @@ import shlex
 import subprocess
 import tempfile
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -56,17 +57,25 @@ def multiply_adds(work: Workload, steps: int = 4) -> int:
     return sum(counts) // steps
 
 
-def floor_seconds(work: Workload, weight_bytes: int | None = None) -> float:
+def floor_seconds(work: Workload, weight_bytes: int | None = None, threads: int = 1) -> float:
     products = multiply_adds(work)
     floats = (
         weight_bytes // 4 if weight_bytes else sum(w.numel() for w in work.model().parameters())
     )
     repeats = max(1, min(REPEATS, 10**8 // max(products, floats)))
-    weights = torch.ones(floats)  # torch aligns to 64 bytes
-    count = ctypes.c_long(repeats * products)
-    read = ctypes.c_void_p(weights.data_ptr()), ctypes.c_long(floats), ctypes.c_long(repeats)
-    jobs = (lambda: probes().multiply_add(count), lambda: probes().read_all(*read))
-    return max(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs) / repeats
+    repeats *= 1 if threads == 1 else 8  # to hide the time that it takes to wake them
+    parts = [torch.ones(floats // threads) for _ in range(threads)]  # torch aligns to 64 bytes
+
+    def multiply(_: torch.Tensor) -> None:
+        probes().multiply_add(ctypes.c_long(repeats * products // threads))
+
+    def read(part: torch.Tensor) -> None:
+        probes().read_all(*map(ctypes.c_long, (part.data_ptr(), len(part), repeats)))
+
+    with ThreadPoolExecutor(threads) as helpers:
+        each = helpers.map if threads > 1 else map
+        jobs = (lambda: [*each(multiply, parts)], lambda: [*each(read, parts)])
+        return max(min(timeit.repeat(job, number=1, repeat=20)) for job in jobs) / repeats
 
 
 if __name__ == "__main__":

@@ -13,12 +13,12 @@ from huggingface_hub import hf_hub_download
 
 import tickwise as tw
 
-VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 LATENTS, CHUNK, ROUNDS = "/Mul_7_output_0", 8, 9
 
 
 def main(frames: int = 400) -> None:
-    path = hf_hub_download("rhasspy/piper-voices", VOICE)
+    path = hf_hub_download(VOICES, VOICE)
     voice = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(onnx.load(path)))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

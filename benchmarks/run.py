@@ -1,147 +1,65 @@
-"""tickwise beside its peers and the hardware's floor, on one thread, called from Python.
+"""tickwise beside its peers and the hardware's floor, called from Python.
 
-`python benchmarks/run.py [WORKLOAD ...]` prints the table. A run of all workloads also draws the
-README's chart. docs/performance.md says what to install.
+With no workloads named, it prints every table. docs/performance.md says what to install.
 """
 
-import statistics
-import sys
-import time
-from dataclasses import dataclass
+import argparse
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-import peers
+import against
+import chart
+import heavy
+import language_model
+import small
 import torch
-from limit import floor_seconds
-from peers import Step
-from workloads import WORKLOADS, Workload
-
-import tickwise as tw
-from tickwise.cli import silero
-from tickwise.runtime.explain import table
-
-CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
-SILERO = {
-    f"silero{suffix}": Workload(silero.pretrained, (streams, silero.HOP), 1, 0)
-    for suffix, streams in (("", 1), ("-256", 256))
-}
+from workloads import THIN
 
 
-@dataclass(frozen=True)
-class Result:
-    name: str
-    seconds: float
-    peers: dict[str, float]
-    floor: float | None
-    p99: float
-    error: float
-
-    @property
-    def ratio(self) -> float:
-        return min(self.peers.values()) / self.seconds
+def bars_of(name: str, seconds: float, peers: dict[str, float]) -> chart.Bar:
+    fastest = min(peers, key=peers.__getitem__)
+    return chart.Bar(name, seconds, fastest, peers[fastest])
 
 
-def compiled(work: Workload) -> tw.Program:
-    example = work.signal(4 * work.chunk, streams=1)
-    return tw.compile(work.model(), example, time_dim=work.time_dim, chunk=work.chunk)
+def language_bars(entrants: dict[str, language_model.Entrant]) -> Iterator[chart.Bar]:
+    for weights, kind in language_model.PEERS.items():
+        if kind in entrants:
+            ours, theirs = (entrants[name].token_seconds for name in (weights, kind))
+            yield chart.Bar(f"SmolLM2, {weights}", ours, f"llama.cpp {kind}", theirs)
 
 
-def tickwise_step(work: Workload) -> Step:
-    if work.step_shape[0] == 1:
-        return compiled(work).stream().push
-    pool = compiled(work).pool()
-    ids = [pool.open() for _ in range(work.step_shape[0])]
-    return lambda x: pool.push(ids, x)[:, 0]
+def main() -> None:
+    known = [*small.EVERYTHING, *heavy.EVERYTHING, "smollm2"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(known))
+    parser.add_argument("--against", metavar="CHECKOUT", help="also race it on the thin models")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the README's chart")
+    given = parser.parse_args()
+    if unknown := set(given.names) - set(known):
+        parser.error(f"no such workload: {', '.join(unknown)}; choose from {', '.join(known)}")
+    names = given.names or known
 
-
-def step_times(step: Step, x: np.ndarray, seconds: float = 1.0) -> np.ndarray:
-    stamps = [time.perf_counter()]
-    while stamps[-1] - stamps[0] < seconds:
-        step(x)
-        stamps.append(time.perf_counter())
-    return np.diff(stamps)
-
-
-def measure(name: str, work: Workload) -> Result:
-    ours = tickwise_step(work)
-    error = peers.error(ours, work)
-    if name in SILERO:
-        rivals = {"onnxruntime": silero.MakersStream(work.step_shape[0]).push}
-    else:
-        rivals = peers.working_peers(work)
-        if "window" in rivals and work.step_shape[0] == 1:
-            rivals["window"](work.signal(work.window).numpy())
-    times = peers.race({"tickwise": ours, **rivals}, work)
-    p99 = float(np.quantile(step_times(ours, work.signal(work.chunk).numpy()), 0.99))
-    floor = None if name in SILERO else floor_seconds(work)
-    return Result(name, times.pop("tickwise"), times, floor, p99, error)
-
-
-def microseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{1e6 * seconds:,.{int(seconds < 1e-4)}f}"
-
-
-def report(results: list[Result]) -> str:
-    header = [
-        "us per step",
-        "tickwise",
-        "p99",
-        *peers.PEERS,
-        "floor",
-        "vs peer",
-        "vs floor",
-        "error",
-    ]
-    rows = [
-        [
-            r.name,
-            *map(microseconds, (r.seconds, r.p99, *map(r.peers.get, peers.PEERS), r.floor)),
-            f"{r.ratio:.1f}x",
-            "-" if r.floor is None else f"{r.seconds / r.floor:.1f}x",
-            f"{r.error:.0e}",
-        ]
-        for r in results
-    ]
-    lines = [table(header, rows, right=range(1, len(header))), ""]
-    ratios = {r.name: r.ratio for r in results if r.name in WORKLOADS}
-    single = [ratio for name, ratio in ratios.items() if WORKLOADS[name].step_shape[0] == 1]
-    for title, values in (("single-stream workloads", single), ("workloads", ratios.values())):
-        if values:
-            mean = statistics.geometric_mean(values)
-            lines.append(f"geometric mean of {len(values)} {title}: {mean:.1f}x the fastest peer")
-    return "\n".join(lines)
-
-
-def draw(results: list[Result]) -> None:
-    import matplotlib
-
-    matplotlib.use("svg")
-    import matplotlib.pyplot as plt
-
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tickwise", "font.size": 10})
-    figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    ranked = sorted(results, key=lambda r: r.ratio)
-    bars = axes.barh([r.name for r in ranked], [r.ratio for r in ranked], 0.7, color="#2a6fb0")
-    labels = [
-        f"{r.ratio:.1f}x  ({microseconds(r.seconds)} us; {min(r.peers, key=r.peers.__getitem__)} "
-        f"{microseconds(min(r.peers.values()))})"
-        for r in ranked
-    ]
-    axes.bar_label(bars, labels, padding=4, fontsize=9)
-    axes.axvline(1, color="#999999", linewidth=1)
-    axes.set_xlim(0, 1.6 * ranked[-1].ratio)
-    axes.set_xlabel("times as fast as the fastest peer, per step, on one thread")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+    torch.set_num_threads(1)
+    if results := [small.measure(name) for name in names if name in small.EVERYTHING]:
+        print(small.report(results), end="\n\n", flush=True)
+    if rows := [row for name in names if name in heavy.EVERYTHING for row in heavy.measure(name)]:
+        print(heavy.report(rows), end="\n\n", flush=True)
+    entrants = {}
+    if "smollm2" in names:
+        with tempfile.TemporaryDirectory() as folder:
+            entrants = language_model.measure(folder)
+        print(language_model.report(entrants), end="\n\n", flush=True)
+    if given.chart:
+        large = [bars_of(r.name, r.seconds, r.peers) for r in rows if r.name in heavy.CHARTED]
+        panels = {
+            "Small models": [bars_of(r.name, r.seconds, r.peers) for r in results],
+            "Large models": [*large, *language_bars(entrants)],
+        }
+        chart.draw({title: bars for title, bars in panels.items() if bars}, given.chart)
+    if given.against:
+        against.main(given.against, *THIN)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    everything = WORKLOADS | SILERO
-    if unknown := set(sys.argv[1:]) - set(everything):
-        sys.exit(f"no such workload: {', '.join(unknown)}; choose from {', '.join(everything)}")
-    measured = [measure(name, everything[name]) for name in sys.argv[1:] or everything]
-    print(report(measured))
-    if not sys.argv[1:]:
-        draw(measured)
+    main()

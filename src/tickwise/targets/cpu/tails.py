@@ -52,7 +52,12 @@ def on_scalars(c: Writer, tail: Tail, index: Index, head: Head = None) -> None:
 
 
 def evaluate(
-    c: Writer, tail: Tail, head: Head, on_lanes: bool, load: Callable[[Place], str], vectors: int = 1
+    c: Writer,
+    tail: Tail,
+    head: Head,
+    on_lanes: bool,
+    load: Callable[[Place], str],
+    vectors: int = 1,
 ) -> dict[Tensor, str]:
     values: dict[Tensor, str] = {}
     loaded: dict[Place, str] = {}

@@ -108,7 +108,9 @@ class Writer:
         return self.loop(name, trips, "TW_UNROLL")
 
     @contextlib.contextmanager
-    def loops(self, place: Place, each: Sequence[Sequence[int]], unrolls: bool = False) -> Iterator[Index]:
+    def loops(
+        self, place: Place, each: Sequence[Sequence[int]], unrolls: bool = False
+    ) -> Iterator[Index]:
         """A loop for each of these runs of axes. The last may be unrolled, if it is short."""
         with contextlib.ExitStack() as stack:
             names = ("ijk"[at] if at < 3 else f"k_{at}" for at in range(len(each)))
