@@ -189,3 +189,37 @@ def test_rotary_positions():
 def test_refusals(mask, kind, words):
     with pytest.raises(kind, match=words):
         tw.compile(attention(mask), torch.randn(1, 9, 8), time_dim=1)
+
+
+def repeated_heads(keys, values, queries=6):
+    def forward(x):
+        q, k, v = x.unflatten(-1, (-1, 4)).transpose(1, 2).split([6, 2, 2], 1)
+        return F.scaled_dot_product_attention(q[:, :queries], keys(k), values(v), is_causal=True)
+
+    options = {"time_dim": 1, "out_dim": 2, "max_length": 200}
+    return assert_streams(forward, torch.randn(2, 9, 40), **options).state_bytes
+
+
+def each_in_turn(x):
+    return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+
+def all_in_turn(x):
+    return x.repeat(1, 3, 1, 1)
+
+
+def test_heads_that_the_model_repeats_are_kept_once():
+    assert repeated_heads(each_in_turn, each_in_turn) < repeated_heads(all_in_turn, all_in_turn) / 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "queries"),
+    [
+        (each_in_turn, all_in_turn, 6),
+        (each_in_turn, each_in_turn, 1),
+        (lambda k: k[:, :1].expand(-1, 6, -1, -1), each_in_turn, 6),
+        (lambda k: k[:, :1].expand(-1, 6, -1, -1), lambda v: v[:, 1:], 1),
+    ],
+)
+def test_heads_that_are_repeated_in_different_ways(keys, values, queries):
+    repeated_heads(keys, values, queries)

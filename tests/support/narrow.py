@@ -27,6 +27,7 @@ class Tuned(nn.Module):
         self.thin = nn.ModuleList(thin)
         self.paint = fitting(nn.Linear(2, 32 * 6 * 7), "bfloat16")
         self.image = fitting(nn.Conv2d(32, 64, 3, padding=1), "float16")
+        self.blur = nn.Conv2d(64, 64, 3, padding=1, groups=64)
         self.large = fitting(nn.Linear(64 * 6 * 7, 70), "bfloat16")
         self.words = fitting(nn.Embedding(45, 70), "int8")
         self.places = fitting(nn.Embedding(45, 70), "float16")
@@ -35,7 +36,8 @@ class Tuned(nn.Module):
         near, narrow, long = self.thin
         y = narrow(x + near(F.pad(x, (4, 0))).tanh())
         y = long(F.pad(y, (699, 0)))[0].T
-        y = self.large(self.image(self.paint(y).unflatten(1, (32, 6, 7))).relu().flatten(1))
+        y = self.blur(self.image(self.paint(y).unflatten(1, (32, 6, 7))).relu())
+        y = self.large(y.flatten(1))
         ids = (x[0, 0].abs() * 30).clamp(max=44).long()
         y = (y + 0.1 * self.words(ids) * self.places(ids)).unflatten(1, (2, -1)).transpose(0, 1)
         age = torch.arange(x.shape[2])[:, None] - torch.arange(x.shape[2])

@@ -94,6 +94,17 @@ def test_three_by_three_on_video(taps):
     check(model, torch.randn(1, 24, 9, 13, 18), "winograd", chunk=1)
 
 
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "size"),
+    [(20, (3, 3, 3), 1, 11), (7, (1, 5, 5), 2, 15), (33, (2, 1, 7), 3, 20), (72, (3, 3, 3), 2, 45)],
+)
+def test_depthwise_on_video(channels, kernel, stride, size):
+    padding = [taps // 2 for taps in kernel]
+    conv = nn.Conv3d(channels, channels, kernel, (1, stride, stride), padding, groups=channels)
+    x = torch.randn(1, channels, 7, size, size + 1)
+    check(nn.Sequential(conv, nn.SiLU()), x, "depthwise", chunk=1)
+
+
 def test_a_nan_in_an_image_reaches_only_its_neighbours():
     model, x = nn.Conv2d(32, 64, 3, padding=1), torch.randn(3, 32, 12, 12)
     x[1, 5, 4, 7] = x[2, 0, 11, 0] = torch.nan

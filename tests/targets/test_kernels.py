@@ -67,7 +67,7 @@ class Cases(Operands):
     """Each method yields the results of some small computations."""
 
     def pointwise(self):
-        for frame in [(1,), (37,), (3, 16), (5, 3)]:
+        for frame in [(1,), (37,), (3, 16), (5, 3), (2, 13)]:
             x, y = self.given(*frame), self.turned(*frame)
             yield op("where", [op("gt", [x, y], dtype=BOOL), op("tanh", [x]), y], dtype=FLOAT)
             yield from (x, y)
@@ -95,6 +95,18 @@ class Cases(Operands):
             x = p.transpose(p.slide(x, 3, Window(3), width), [1, 3, 2, 4, 5])
             weight, bias = self.matrix(storage, outputs, 3, 3, inputs), self.matrix(None, outputs)
             yield op("add", [p.dense(x, weight, bias, 1), self.given(height, width, outputs)])
+
+    def depthwise(self):
+        for width, channels, taps, stride in [
+            (13, 40, 3, 1),
+            (7, 19, 5, 2),
+            (2, 3, 7, 1),
+            (4, 16, 2, 2),
+        ]:
+            x = self.given(5, (width - 1) * stride + taps, channels)
+            x = p.slide(p.slide(x, 1, Window(3), 3), 3, Window(taps, stride), width)
+            factors = [p.transpose(x, [1, 3, 2, 4, 5]), self.given(1, 1, 3, taps, channels)]
+            yield op("neg", [p.reduce("sum", factors, [3, 4])])
 
     def embeddings(self):
         for storage in STORAGES:

@@ -10,6 +10,7 @@ import numpy as np
 from tickwise.ir import FLOAT, INDEX, Length, Tensor, Window
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift, static, wrap
+from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.patterns import Pattern, read_pattern
 from tickwise.ops.composites.elementwise import pointwise as p
@@ -18,6 +19,7 @@ from tickwise.ops.composites.indexing.shapes import cat, expand, narrow
 from tickwise.ops.composites.products.linear import matmul
 from tickwise.ops.composites.products.reductions import softmax, total
 from tickwise.ops.composites.sliding.windows import filled, shifted, windows
+from tickwise.ops.primitives.views import Expand
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,15 @@ class _Blocks:
         return take(lift(table), axis, phase).unsqueeze(axis + 1)
 
 
+def _unrepeated(x: Array) -> Array:
+    """Where a model repeats each head for the queries that share it, a stream keeps it once."""
+    node = current().producers.get(x.tensor)
+    if node is None or not isinstance(node.op, Expand) or x.axes[-3][-1:] != (1,):
+        return x
+    (single,) = node.inputs
+    return wrap(single, x.axes) if single.frame == (1, *x.tensor.frame[1:]) else x
+
+
 def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[PairMask]) -> Array:
     """Operands are [..., heads, time, features]; the query is already scaled."""
     rank = max(query.rank, key.rank, value.rank, 3)
@@ -86,6 +97,8 @@ def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[Pai
     batch = np.broadcast_shapes(*(static(x.shape[:-3]) for x in (query, key, value)))
     heads = max(static([key.shape[-3], value.shape[-3]]))
     query_heads = max(static([query.shape[-3], heads]))
+    if (once := _unrepeated(key)).shape[-3] == _unrepeated(value).shape[-3]:
+        key, value, (heads,) = once, _unrepeated(value), static([once.shape[-3]])
 
     def by_head(x: Array) -> Array:
         x = expand(x, [*batch, heads, -1, -1]).merge(0, -3)

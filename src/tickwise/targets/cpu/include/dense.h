@@ -47,7 +47,11 @@ TW_INLINE void tw_prefetch(const void *from, size_t bytes) {
 
 /* GCC would hold the constants of the ops that follow a tile in registers, and spill the sums. */
 TW_INLINE void tw_free_registers(void) {
-#if defined(TW_AVX) && !defined(TW_AVX512)
+#if defined(TW_AVX512) && defined(__x86_64__)
+  __asm__ volatile("" ::: "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", "xmm24",
+                   "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31");
+#endif
+#if defined(TW_AVX) && defined(__x86_64__)
   __asm__ volatile("" ::: "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
                    "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
 #endif
@@ -77,7 +81,8 @@ TW_INLINE void tw_tile_step(tw_tile t, tw_vec *sum, const float *const *x, size_
   }
   TW_UNROLL for (size_t r = 0; r < t.rows; r++) {
     tw_vec input = tw_repeat(x[r] + at, t.fold);
-    TW_UNROLL for (size_t v = 0; v < t.vectors; v++)
+    if (TW_LANES == 16 && t.vectors == 1) sum[r] += input * factors[0]; /* one instruction, broadcast too */
+    else TW_UNROLL for (size_t v = 0; v < t.vectors; v++)
       sum[r * t.vectors + v] = tw_add_product(sum[r * t.vectors + v], input, factors[v]);
   }
 }

@@ -13,7 +13,7 @@ from tickwise.targets.cpu.writer import Writer
 _LINE_FLOATS = 16
 _MOST_TAPS = 7  # along a row; each takes a register
 _MOST_OUTPUTS = 14
-_FAR_BYTES = 2 << 20  # with less, prefetching costs more than it saves
+_FAR_BYTES = 512 << 10  # with less, prefetching costs more than it saves
 
 
 def _sliding_axis(own: Reduction, row: int) -> int | None:
