@@ -38,7 +38,8 @@ class Tile:
         chains = self.chains(steps)
         if steps * self.rows * self.vectors <= _UNROLLED_FMAS:
             return steps // chains * chains
-        wanted = 4 if self.rows == 1 else 8 if self.vectors == 1 else 2
+        is_large = self.rows * self.vectors > 12
+        wanted = 8 if self.vectors == 1 < self.rows else 2 if is_large else 4
         return max(1, min(wanted, steps) // chains) * chains
 
 
