@@ -14,6 +14,7 @@ import tickwise as tw
 from tickwise.runtime.explain import table
 
 EVERYTHING = LARGE | FRAMES | THIN | LONG
+RIVALS = {"onnxruntime": peers.onnxruntime, "openvino": peers.openvino}
 ROUNDED = {"language": ("float16", "int8"), "speech": ("int8",)}
 THREADED = ("language", "codec", "camera", "resnet18")
 CHARTED = (
@@ -43,8 +44,7 @@ class Row:
 
 
 def rivals(work: Workload, threads: int = 1) -> dict[str, peers.Step]:
-    makers = {"onnxruntime": peers.onnxruntime, "openvino": peers.openvino}
-    return {name: make(work, threads) for name, make in makers.items()}
+    return {name: make(work, threads) for name, make in RIVALS.items()}
 
 
 def filled(program: tw.Program, work: Workload, threads: int = 1) -> peers.Step:
@@ -94,14 +94,13 @@ def report(rows: list[Row]) -> str:
     def shown(value: float | None, form: str) -> str:
         return "-" if value is None else form.format(value)
 
-    header = ["us per step", "tickwise", "fastest peer", "its time", "vs peer", "vs floor"]
+    header = ["us per step", "tickwise", *RIVALS, "vs peer", "vs floor"]
     header += ["vs 1 thread", "error", "peer's"]
     cells = [
         [
             row.name,
             f"{1e6 * row.seconds:,.1f}",
-            min(row.peers, key=row.peers.__getitem__),
-            f"{1e6 * min(row.peers.values()):,.1f}",
+            *(shown(times.get(name), "{:,.1f}") for name in RIVALS),
             f"{row.ratio:.2f}x",
             shown(row.floor and row.seconds / row.floor, "{:.2f}x"),
             shown(row.one_thread and row.one_thread / row.seconds, "{:.2f}x"),
@@ -109,6 +108,7 @@ def report(rows: list[Row]) -> str:
             shown(row.peer_error, "{:.0e}"),
         ]
         for row in rows
+        for times in [{name.split()[0]: 1e6 * seconds for name, seconds in row.peers.items()}]
     ]
     spikes = (f"slowest step of {r.name}: {1e6 * r.slowest:.0f} us" for r in rows if r.slowest)
-    return "\n".join([table(header, cells, right=(1, *range(3, len(header)))), *spikes])
+    return "\n".join([table(header, cells, right=range(1, len(header))), *spikes])

@@ -4,11 +4,12 @@ With no workloads named, it prints every table. docs/performance.md says what to
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import against
 import chart
 import heavy
 import language_model
@@ -58,7 +59,8 @@ def main() -> None:
         }
         chart.draw({title: bars for title, bars in panels.items() if bars}, given.chart)
     if given.against:
-        against.main(given.against, *THIN)
+        script = Path(__file__).with_name("against.py")  # which must not have imported tickwise
+        subprocess.run([sys.executable, script, given.against, *THIN], check=True)
 
 
 if __name__ == "__main__":

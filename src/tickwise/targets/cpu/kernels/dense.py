@@ -94,7 +94,7 @@ class DenseTiles(CpuKernel):
     stride: int  # between the inputs of one tap
     columns_outside: bool  # the outer loop walks the larger operand, so that the other stays cached
     prefetch_bytes: int  # of the inputs
-    weights_ahead: int
+    prefetches_weights_from: float  # rows in a tile
     is_general: bool
     name, operand_names = "dense", ("input", "bias", "weights", "scales")
     primitive = Dense
@@ -132,8 +132,10 @@ class DenseTiles(CpuKernel):
         # Each stream's history is far from the last one's, and seldom in the cache.
         is_far = x.buffer.space is Space.RING and x.buffer.pooled
         ahead = min(depth * 4, _PREFETCHED_BYTES) * is_far
-        is_read_once = columns_outside or usual <= tile.rows
-        prefetches = ahead, _WEIGHTS_AHEAD * (target.has_far_weights and is_read_once)
+        is_streamed = target.has_far_weights and (columns_outside or usual <= tile.rows)
+        # A tile that does little but load is faster left to the hardware's own prefetcher.
+        least_rows = 2 if general and panels.storage is FLOAT32 else 1
+        prefetches = ahead, least_rows if is_streamed else math.inf
         return cls(product, tile, panels, tap_axes, stride, columns_outside, *prefetches, general)
 
     def cost(self, call: Call, target: Target) -> float:
@@ -198,12 +200,13 @@ class DenseTiles(CpuKernel):
         chains, unroll = own.chains(steps), own.unroll(steps)
         shape = {"rows": height, "vectors": vectors, "chains": chains, "fold": fold}
         options: dict[str, object] = {"unroll": unroll, "storage": c_storage(panels.storage)}
-        options |= {"ahead": self.weights_ahead} if self.weights_ahead else {}
+        if prefetches := height >= self.prefetches_weights_from:
+            options["ahead"] = _WEIGHTS_AHEAD
         start = (
             column * (panels.panel_size(panels.width) // panels.width) + group * panels.group_size
         )
         tile, panel = initialiser(**shape, **options), c.address(weights) + start
-        if self.weights_ahead and self.columns_outside and product.rows > self.tile.rows:
+        if prefetches and self.columns_outside and product.rows > self.tile.rows:
             full, nbytes = self.tile.rows, 4 * panels.panel_size(panels.width)
             count = (c.count(x, row_axes) + (full - 1)) // full
             tile = f"tw_tile_among((tw_tile){tile}, {row // full}, {count}, {panel}, {nbytes})"
