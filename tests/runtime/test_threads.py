@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,3 +83,8 @@ def test_a_stream_goes_on_in_a_forked_child(program, tuned_file):
 def test_a_bad_number_of_threads_is_refused(program, threads):
     with pytest.raises(tw.BadInput, match="threads: expected a positive int"):
         program.stream(threads=threads)
+
+
+def test_the_number_of_threads_may_come_from_numpy(program, tuned_file):
+    _, x, expected = tuned_file
+    assert_equal(program.stream(threads=np.int64(2)).push(x), expected)

@@ -17,6 +17,7 @@ from tickwise.runtime import ports
 from tickwise.runtime.explain import table
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
+from tickwise.stream.limits import MOST_THREADS
 from tickwise.targets.cpu.engine import NativeEngine
 
 _WARM_UP_STEPS = 20
@@ -60,7 +61,9 @@ def _profile(
 def bench(
     request: Request,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
-    threads: Annotated[int, typer.Option(min=1, max=256, help="Cores that share each step.")] = 1,
+    threads: Annotated[
+        int, typer.Option(min=1, max=MOST_THREADS, help="Cores that share each step.")
+    ] = 1,
     profile: Annotated[bool, typer.Option("--profile", help="Show each kernel's share.")] = False,
     as_json: AsJson = False,
 ) -> None:

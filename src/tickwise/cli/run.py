@@ -18,6 +18,7 @@ from tickwise.errors import BadInput
 from tickwise.ir.model import Port
 from tickwise.runtime.ports import describe
 from tickwise.runtime.program import Program
+from tickwise.stream.limits import MOST_THREADS
 
 _MOST_SPEAKERS = 8  # an axis this short, beside a longer one, is more likely channels than time
 
@@ -166,7 +167,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="VALUES", help="A .npy file or a number for each input without time."),
     ] = None,
-    threads: Annotated[int, typer.Option(min=1, max=256, help="For several inputs.")] = 1,
+    threads: Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Stream files or a pipe through a model. Several inputs are computed together."""

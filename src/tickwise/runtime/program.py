@@ -1,6 +1,7 @@
 """A compiled model."""
 
 import importlib.util
+import numbers
 import os
 from fractions import Fraction
 from functools import cached_property
@@ -209,11 +210,11 @@ class Program:
 
 
 def _thread_count(threads: Any) -> int:
-    if not isinstance(threads, int) or not 0 < threads <= limits.MOST_THREADS:
+    if not isinstance(threads, numbers.Integral) or not 0 < int(threads) <= limits.MOST_THREADS:
         raise BadInput(
             f"threads: expected a positive int up to {limits.MOST_THREADS}, got {threads!r}"
         )
-    return threads
+    return int(threads)
 
 
 def _unpickled(data: bytes, options: Options, flavour: ports.Flavour) -> Program:
