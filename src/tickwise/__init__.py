@@ -8,6 +8,7 @@ from tickwise import moved  # noqa: F401
 from tickwise.api import compile
 from tickwise.checking import check
 from tickwise.errors import BadInput, CaptureError, Error, NotStreamable, Unsupported
+from tickwise.filters import lfilter, sosfilt
 from tickwise.runtime.loading import load
 from tickwise.runtime.pool import Pool
 from tickwise.runtime.program import Program
@@ -26,5 +27,7 @@ __all__ = [
     "Unsupported",
     "check",
     "compile",
+    "lfilter",
     "load",
+    "sosfilt",
 ]

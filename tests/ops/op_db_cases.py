@@ -20,8 +20,9 @@ LENGTHS = (24, 31)  # of the example, and of a second input
 _SPELLED_OTHERWISE = """T __getitem__ __radd__ __rand__ __rdiv__ __rmatmul__ __rmod__ __rmul__
     __ror__ __rpow__ __rsub__ __rxor__ bool byte cfloat char double float int long short fill
     full_like ones_like zeros_like new_full new_ones new_zeros dropout2d dropout3d interpolate
-    local_response_norm normalize softmin softsign tanhshrink upsample_bilinear upsample_nearest"""
-_GIVE_NO_INDICES = ("sort", "topk", "median", "cummax", "cummin", "max_pool")
+    local_response_norm normalize softmin softsign tanhshrink upsample_bilinear upsample_nearest
+    grid_sample"""
+_GIVE_NO_INDICES = ("topk", "median", "cummax", "cummin", "max_pool")
 _MANY_SAMPLES = 100  # beyond these, each sample has time on one axis, not on each in turn
 
 # Random ops come wrapped in a seeding that cannot be traced. Those that stream draw nothing.

@@ -28,7 +28,7 @@ _DTYPES = {getattr(torch, name): dtype for name, dtype in MODEL_DTYPES.items()}
 _DTYPES |= dict.fromkeys(HALVES, FLOAT)
 # Along time, these need the whole sequence. The value is the axis used when none is given.
 _GLOBAL: dict[str, int | None] = {
-    **dict.fromkeys(["argsort", "kthvalue", "mode", "msort"], -1),
+    **dict.fromkeys(["kthvalue", "mode", "msort"], -1),
     **dict.fromkeys(["nanmedian", "quantile", "nansum", "nanmean", "trace", "dot"], None),
     **dict.fromkeys(["aminmax", "count_nonzero", "unique", "_unique2"], None),
     **dict.fromkeys(["nonzero", "masked_select", "item", "_local_scalar_dense"], None),

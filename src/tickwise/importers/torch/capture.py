@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from tickwise.errors import BadInput
+from tickwise.importers.torch.aten import is_random
 from tickwise.importers.torch.conditions import Guard
 from tickwise.importers.torch.example import Example
 from tickwise.importers.torch.rehearsal import quietly
@@ -105,6 +106,36 @@ class Capture:
     @property
     def branches(self) -> list[Guard]:
         return [guard for guard in self.guards if guard.is_branch]
+
+    def only_settles(self, name: str, new: Node) -> bool:
+        """Whether a write to a weight is one that a second call would not change, as with a mask.
+
+        The new value must come from weights that nothing else writes, and be all that is read.
+        """
+        sources = [new]
+        for node in sources:
+            sources += [x for x in node.all_input_nodes if x not in sources]
+        steps = [node for node in self.exported.graph.nodes if node in sources]
+        written = {spec.target for _, spec in self.results} - {name}
+        held = {node: self.weights.get(node.name) for node in steps if node.op != "call_function"}
+        values = {node: own[1] for node, own in held.items() if own and own[0] not in written}
+        old = [node for node in values if self.weights[node.name][0] == name]
+        if len(values) < len(held) or not old or any(is_random(node.target) for node in steps):
+            return False
+        stale = set(old)
+        for node in steps[:-1]:
+            stale.update([node] * bool(stale.intersection(node.all_input_nodes)))
+        if any(user not in steps for node in stale for user in node.users if user in self.needed):
+            return False
+
+        def run() -> Any:
+            for node in (node for node in steps if node not in held):
+                args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+            return values[new]
+
+        values.update(dict.fromkeys(old, once := run()))
+        return torch.equal(once, run())
 
     def is_size(self, node: Node) -> bool:
         """Whether it follows from the length alone, whatever tensor it was read off."""

@@ -75,8 +75,9 @@ class _Lowering:
     def user_results(self) -> list[Any]:
         """A buffer that is only written, such as a count of calls, changes no result."""
         traced, read = self.traced, {self.names.get(node) for node in self.traced.needed}
-        for _, spec in traced.results:
-            if spec.kind not in _HARMLESS and spec.target in read:
+        for new, spec in traced.results:
+            changes = spec.kind not in _HARMLESS and spec.target in read
+            if changes and not traced.only_settles(spec.target, new):
                 module, _, name = str(spec.target).rpartition(".")
                 refusal = not_streamable(
                     "changes its own state on every call",
@@ -315,7 +316,8 @@ class _Lowering:
 def _may_be_joined(node: Node, frames: FirstFrames) -> bool:
     """A last frame that extends nothing is blamed where it is taken, not where it is used."""
     uses = {aten.op_name(user.target) for user in node.users}
-    return not isinstance(frames, LastFrame) or bool(uses & {"cat", "concat", "repeat", "expand"})
+    joins = {"cat", "concat", "diff", "repeat", "expand"}
+    return not isinstance(frames, LastFrame) or bool(uses & joins)
 
 
 def _axes_matter(node: Node) -> bool:

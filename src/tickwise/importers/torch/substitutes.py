@@ -1,4 +1,4 @@
-"""Stand-ins, while tracing, for the functions that torch.export can only trace for one length."""
+"""Stand-ins, while tracing, for functions that torch.export cannot trace for every length."""
 
 import contextlib
 import functools
@@ -214,6 +214,26 @@ def _einsum(*args: Any) -> Tensor:
     return torch.einsum(*args)
 
 
+def _fake_quantize_per_tensor(
+    input: Tensor, scale: Any, zero_point: Any, quant_min: int, quant_max: int
+) -> Tensor:
+    """torch's own cannot be traced. NaN becomes the lowest level, as it does there."""
+    scale = torch.as_tensor(scale, dtype=torch.float32)
+    level = (input * (1 / scale)).round() + zero_point
+    level = torch.where(level > quant_min, level.clamp(max=quant_max), quant_min)
+    return torch.mul(level - zero_point, scale).view_as(input).to(input.dtype)
+
+
+def _fake_quantize_per_channel(
+    input: Tensor, scale: Tensor, zero_point: Tensor, axis: int, quant_min: int, quant_max: int
+) -> Tensor:
+    if zero_point.is_floating_point():  # which torch rounds in another order
+        limits = quant_min, quant_max
+        return torch.fake_quantize_per_channel_affine(input, scale, zero_point, axis, *limits)
+    each = (x.view(-1, *[1] * (input.ndim - 1 - axis % input.ndim)) for x in (scale, zero_point))
+    return _fake_quantize_per_tensor(input, next(each), next(each), quant_min, quant_max)
+
+
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0
     if is_mask and type(value) in (int, float, bool):
@@ -235,6 +255,8 @@ _SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: _setitem,
     vars(Tensor.__base__)["data"].__get__: Tensor.detach,
     torch.einsum: _einsum,
+    torch.fake_quantize_per_tensor_affine: _fake_quantize_per_tensor,
+    torch.fake_quantize_per_channel_affine: _fake_quantize_per_channel,
     **{drop: functools.partial(_dropout, drop) for drop in (F.dropout, torch.dropout)},
     **{
         getattr(space, f"unsafe_{name}"): getattr(space, name)

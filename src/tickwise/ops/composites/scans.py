@@ -68,22 +68,29 @@ def _initial_tensor(value: Array, x: Array, sizes: Sequence[int]) -> Tensor:
     return value.split(0, *(n if isinstance(n, int) else -1 for n in x.factors(1))).in_order()
 
 
-def _running(x: Array, dim: int, start: np.ndarray, combine: Callable[..., Array]) -> Array:
-    """A scan that treats every other axis as one."""
-    if not x.rank:
-        return x
-    dtype, moved = x.dtype, x.move(dim, 0)
+def along_one_axis(x: Array, dim: int, run: Callable[[Array], Array]) -> Array:
+    """Applies a function of `[steps, batch, features]`, which treats all features alike."""
+    moved = x.move(dim, 0)
     if moved.time_axis:  # time joins the batch
         moved = moved.move(moved.time_axis, 1)
         flat = moved.unsqueeze(2).merge(2, -1)
     else:
         flat = moved.unsqueeze(1).merge(1, -1).unsqueeze(1)
-    initial = np.broadcast_to(start, (1, flat.static_size(2, "accumulates")))
-    (y,) = scan(lambda item, carry: [combine(carry, p.cast(item, start.dtype))], flat, [initial])
-    y = p.cast(y, dtype).reshape(moved.shape)
+    y = run(flat).reshape(moved.shape)
     if x.time_axis is not None and x.time_axis != x.axis(dim):
         y = y.move(1, x.move(dim, 0).time_axis or 0)
     return y.move(0, dim)
+
+
+def _running(x: Array, dim: int, start: np.ndarray, combine: Callable[..., Array]) -> Array:
+    def cell(item: Array, carry: Array) -> list[Array]:
+        return [combine(carry, p.cast(item, start.dtype))]
+
+    def run(flat: Array) -> Array:
+        initial = np.broadcast_to(start, (1, flat.static_size(2, "accumulates")))
+        return p.cast(scan(cell, flat, [initial])[0], x.dtype)
+
+    return along_one_axis(x, dim, run) if x.rank else x
 
 
 def _accumulate(x: Array, dim: int, start: int, combine: Callable[..., Array]) -> Array:

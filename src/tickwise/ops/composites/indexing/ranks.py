@@ -4,7 +4,7 @@ import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
 from tickwise.ir import INDEX
-from tickwise.ops.array import Array
+from tickwise.ops.array import Array, lift
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.indexing.gather import gather
 from tickwise.ops.composites.products.reductions import amax, total
@@ -24,10 +24,13 @@ def _entries(x: Array, dim: int) -> int:
     return count
 
 
-def _ranked(x: Array, dim: int, ranks: np.ndarray, descending: bool = False) -> Array:
-    """The values at these places of the sorted axis, where NaN is the largest."""
+def _ranked(x: Array, dim: int, ranks: np.ndarray, descending: bool = False) -> list[Array]:
+    """The values at these places of the sorted axis, and their indices.
+
+    NaN is the largest, and equal entries keep their order.
+    """
     if not x.rank:
-        return x
+        return [x, lift(np.zeros((), INDEX))]
     at, x = np.arange(_entries(x, dim)), x.move(dim, -1)
     own, other = x.unsqueeze(-1), x.unsqueeze(-2)
     low, high = (own, other) if descending else (other, own)
@@ -36,25 +39,27 @@ def _ranked(x: Array, dim: int, ranks: np.ndarray, descending: bool = False) -> 
     before = p.logical_or(less, p.logical_and(p.logical_not(more), at < at[:, None]))
     rank = total(p.cast(before, INDEX), [-1]).unsqueeze(-2)
     index = total(p.where(p.eq(rank, ranks[:, None]), at, 0), [-1])
-    return gather(x, -1, index).move(-1, dim)
+    return [y.move(-1, dim) for y in (gather(x, -1, index), index)]
 
 
-# Values only: which of two equal entries PyTorch points at is not defined.
 @aten("sort", takes="self dim descending", ignores="stable")
 def sort(x: Array, dim: int, descending: bool) -> list[Array]:
-    return [_ranked(x, dim, np.arange(_entries(x, dim)), descending)]
+    return _ranked(x, dim, np.arange(_entries(x, dim)), descending)
+
+
+aten("argsort", takes="self dim descending", ignores="stable")(lambda *given: sort(*given)[1])
 
 
 @aten("topk", takes="self k dim largest sorted")
 def topk(x: Array, count: int, dim: int, largest: bool, in_order: bool) -> list[Array]:
     if not in_order:
         raise unsupported("leaves the order open", "pass `sorted=True`")
-    return [_ranked(x, dim, np.arange(count), largest)]
+    return _ranked(x, dim, np.arange(count), largest)
 
 
 @aten("median.dim", takes="self dim keepdim")
 def median(x: Array, dim: int, keep: bool) -> list[Array]:
-    y = _ranked(x, dim, np.array([(_entries(x, dim) - 1) // 2]))
+    y, _ = _ranked(x, dim, np.array([(_entries(x, dim) - 1) // 2]))
     if x.dtype.kind == "f":
         y = p.where(amax(p.ne(x, x), [dim], True), np.nan, y)
     return [y if keep else y.squeeze(dim)]

@@ -9,7 +9,7 @@ import numpy as np
 from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
 from tickwise.ir import BOOL, Length, Size, Window, length
 from tickwise.ops import primitives
-from tickwise.ops.array import Array, Operand, along, lift, static, wrap
+from tickwise.ops.array import Array, Operand, along, known_value, lift, static, wrap
 from tickwise.ops.broadcast import common_dtype, two_time_axes
 from tickwise.ops.builder import current
 from tickwise.ops.composites.elementwise.pointwise import (
@@ -91,6 +91,10 @@ def _grows_only(op: str, frame: FirstFrames, sizes: Sequence[Size]) -> bool:
 
 def on_first_frames(op: str, *arguments: Any) -> Array:
     """Lower an op that has `FirstFrames` among its arguments."""
+    if op == "diff" and isinstance(arguments[0], Array):
+        x, order, dim, before, after = arguments
+        parts = [part for part in (before, x, after) if part is not None]
+        return diff(on_first_frames("cat", parts, dim) if order else x, order, dim, None, None)
     flat = [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
     if any(isinstance(x, LastFrame) for x in flat):
         return _on_last_frame(op, *arguments)
@@ -288,6 +292,18 @@ def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
         whole, rest = divmod(x.static_size(dim, "splits"), size)
         size = [size] * whole + [rest] * bool(rest)
     return split_with_sizes(x, size, dim)
+
+
+@aten("tensor_split", takes="self sections|indices|tensor_indices_or_sections dim")
+def tensor_split(x: Array, cuts: Any, dim: int) -> list[Any]:
+    size = x.static_size(dim, "splits")
+    if isinstance(cuts, Array | np.ndarray):
+        cuts = known_value(cuts, "places to split at").tolist()
+    if isinstance(cuts, int):
+        cuts = [n * (size // cuts) + min(n, size % cuts) for n in range(1, cuts)]
+    parts = (range(size)[a:b] for a, b in itertools.pairwise([0, *static(cuts), size]))
+    # The importer knows an empty part from its shape.
+    return [narrow(x, dim, part.start, len(part)) if part else np.empty(0) for part in parts]
 
 
 @aten("chunk", "unsafe_chunk", takes="self chunks dim")
