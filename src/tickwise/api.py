@@ -1,6 +1,6 @@
 """`compile`: imports a model, and has it built."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tickwise import pipeline
@@ -25,6 +25,9 @@ def compile(
     inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
     weights: Literal["exact", "float16", "bfloat16", "int8"] = "exact",
+    hop: int | None = None,
+    state: Mapping[Any, Any] | None = None,
+    out_time_dim: int | None = None,
 ) -> Program:
     """Turn an offline model into a streaming program. The model is untouched; weights are copied.
 
@@ -40,6 +43,9 @@ def compile(
         inputs: names of the ONNX tensors at which to start, in the order of `example`.
         outputs: names of the ONNX tensors at which to stop.
         weights: the format to round the weights of products to. "exact" changes no value.
+        hop: for a model that takes one block, as long as the example: frames from call to call.
+        state: for such a model, each input that is state, with the output that replaces it.
+        out_time_dim: the axis on which to join the calls' results; by default a new first one.
 
     >>> program = tw.compile(torch.nn.Conv1d(1, 4, 3, padding=1), torch.zeros(1, 1, 8))
     >>> program.lookahead, program.receptive_field
@@ -49,6 +55,9 @@ def compile(
     max_length = frame_count("max_length", max_length)
     storage = weight_format(weights)
     with only_our_errors():
-        imported = pipeline.to_model(model, example, time_dim, max_length, inputs, outputs)
+        blocks = {"hop": hop, "state": state, "out_time_dim": out_time_dim}
+        imported = pipeline.to_model(
+            model, example, time_dim, max_length, inputs, outputs, **blocks
+        )
         imported = stored(imported, storage)
         return Program._built(imported, options, ports.flavour_of(leaves(example)[0]))

@@ -38,12 +38,16 @@ def to_model(
     max_length: int | None,
     inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
+    **of_blocks: Any,
 ) -> Model:
     """The arguments are those of `tw.compile`."""
+    from tickwise.importers.blocks import Blocks
+
+    blocks = Blocks.of(of_blocks)
     if isinstance(source, str | os.PathLike):
         from tickwise.importers import onnx
 
-        model = onnx.import_model(source, example, time_dim, max_length, inputs, outputs)
+        model = onnx.import_model(source, example, time_dim, max_length, inputs, outputs, blocks)
         verify(model.graph)
         return model
     if inputs is not None or outputs is not None:
@@ -52,7 +56,7 @@ def to_model(
         )
     from tickwise.importers import torch
 
-    model = torch.import_model(source, example, time_dim, max_length)
+    model = torch.import_model(source, example, time_dim, max_length, blocks)
     try:
         verify(model.graph)
     except BadInput as cause:  # PyTorch has checked the model, so the fault is ours

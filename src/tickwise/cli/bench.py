@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from tickwise.cli import examples, models
+from tickwise.cli import examples, inputs, models
 from tickwise.cli.options import AsJson, Request, taking_a_model
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
@@ -82,7 +82,11 @@ def bench(
     rates, limit = interface.machine.input_rates, interface.model.limit
     chunk = program._options.chunk if isinstance(loaded, models.Saved) else request.chunk
     units = -(-chunk // rates[0]) if chunk else interface.machine.timing.tick
-    example = loaded.example if isinstance(loaded, models.Source) else examples.of(program)
+    example = (
+        loaded.example
+        if isinstance(loaded, models.Source) and not request.state
+        else examples.of(program)
+    )
     pairs = [
         (ports.as_flavour(x, None).astype(port.dtype).reshape(x.shape), port.time_axis)
         for x, port in zip(leaves(example), interface.model.inputs, strict=True)
@@ -91,6 +95,8 @@ def bench(
         [x for x, axis in pairs if axis is None],
         [p for p in pairs if p[1] is not None],
     )
+    if request.fixed:
+        fixed = inputs.all_fixed(interface.model.inputs, request.fixed)
     chunks = [
         x.take(np.arange(units * rate), axis, mode="wrap")
         for (x, axis), rate in zip(streamed, rates, strict=True)

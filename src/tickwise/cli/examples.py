@@ -102,5 +102,15 @@ def declared_shape(declared: "Declared", axis: int | None, frames: int) -> tuple
     return None if sizes.count(None) > 1 else tuple(size or 1 for size in sizes)
 
 
+def block_shape(declared: "Declared", axis: int | None) -> tuple[int, ...] | None:
+    """With a batch of 1. None if the block's length is left open."""
+    shape = declared.shape
+    if shape is None or (
+        axis is not None and axis in range(-len(shape), len(shape)) and not shape[axis]
+    ):
+        return None
+    return tuple(size or 1 for size in shape)
+
+
 def known_channels(declared: "Declared") -> int:
     return math.prod(size or 1 for size in declared.shape or ())

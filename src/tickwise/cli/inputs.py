@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -18,6 +18,8 @@ import numpy as np
 from tickwise.cli import messages
 from tickwise.cli.formats import npy, pcm, table, wav
 from tickwise.cli.formats.signal import Signal, numbered, numbered_columns, size_of
+from tickwise.cli.messages import one_line
+from tickwise.cli.options import listed
 from tickwise.errors import BadInput, Error
 from tickwise.ir import FLOAT
 from tickwise.ir.model import Port
@@ -240,6 +242,22 @@ def fitted(
         signal = resampled(signal, rate, _DOUBLE if port.dtype == _DOUBLE else FLOAT)
     signal = dataclasses.replace(signal, rate=signal.rate or rate)
     return _mapped(signal, signal.names, lambda block: _converted(block, port))
+
+
+def names_of(ports: Sequence[Port]) -> str:
+    names = ", ".join(one_line(port.name) for port in ports)
+    return f"{len(ports)} ({names:.200})" if ports else "none"
+
+
+def all_fixed(every: Sequence[Port], texts: Sequence[str] | None) -> list[np.ndarray]:
+    """The values that --fixed gives to those of these inputs that have no time axis."""
+    wanted, given = [x for x in every if x.time_axis is None], listed(texts, "--fixed") or []
+    if len(given) != len(wanted):
+        raise BadInput(
+            f"of inputs without a time axis, the model has {names_of(wanted)}, and --fixed gives "
+            f"{len(given)}; each takes a .npy file, or a number to fill it with"
+        )
+    return [fixed(text, port) for text, port in zip(given, wanted, strict=True)]
 
 
 def fixed(text: str, port: Port) -> np.ndarray:

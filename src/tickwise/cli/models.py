@@ -4,25 +4,27 @@ import contextlib
 import dataclasses
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import typer
 
 import tickwise as tw
 from tickwise import checking
-from tickwise.cli import examples, factories
+from tickwise.cli import examples, factories, inputs
 from tickwise.cli.options import Request
 from tickwise.errors import BadInput, Error
 from tickwise.importers.example import Example
 from tickwise.ir import FLOAT
-from tickwise.ir.model import leaves
+from tickwise.ir.model import Port, leaves
 from tickwise.runtime.program import Program
 
 if TYPE_CHECKING:
     from tickwise.importers.onnx.cuts import Cut
+    from tickwise.importers.onnx.part import Declared
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,23 @@ class Source:
     model: Any
     example: Any  # None if nothing tells the input's shape
     time_dim: int | list[int | None]
+    state: dict[Any, Any] | None
 
     def program(self) -> Program:
         with _cuts_as_options(), factories.printing_aside():
             return tw.compile(self.model, self._required_example(), **self._options())
 
     def check(self, frames: int | None) -> checking.Report:
+        if not isinstance(self.model, Path):
+            _refuse(self.request, "a PyTorch model, whose example has those values", "fixed")
         with _cuts_as_options(), factories.printing_aside():
             return tw.check(self.model, self._required_example(), frames=frames, **self._options())
 
     def _options(self) -> dict[str, Any]:
-        names = ("chunk", "backend", "max_length", "sample_rate")
+        names = ("chunk", "backend", "max_length", "sample_rate", "hop", "out_time_dim")
         shared = {name: getattr(self.request, name) for name in names}
         shared["weights"] = self.request.weights or "exact"
-        return {"time_dim": self.time_dim, **shared, **self.request.cut}
+        return {"time_dim": self.time_dim, "state": self.state, **shared, **self.request.cut}
 
     def _required_example(self) -> Any:
         if self.example is None:
@@ -76,11 +81,19 @@ class Saved:
     def check(self, frames: int | None) -> checking.Report:
         """The file holds no offline model, so its own result in one pass stands in."""
         program = self.program()
-        axes = [port.time_axis for port in program._interface.model.inputs]
-        example = Example.along(examples.of(program), axes)
+        ports = program._interface.model.inputs
+        tensors = _with_fixed(examples.of(program), ports, self.request)
+        example = Example.along(tensors, [port.time_axis for port in ports])
         return checking.compare(
             program, example, lambda inputs: leaves(program(*inputs)), frames=frames
         )
+
+
+def _with_fixed(example: Sequence[Any], ports: Sequence[Port], request: Request) -> list[Any]:
+    if not request.fixed:
+        return list(example)
+    given = iter(inputs.all_fixed(ports, request.fixed))
+    return [next(given) if p.time_axis is None else x for x, p in zip(example, ports, strict=True)]
 
 
 def _as_options(cut: "Cut") -> str:
@@ -104,6 +117,9 @@ def _cuts_as_options() -> Iterator[None]:
         text = str(refusal)
         for cut in getattr(refusal, "_cuts", ()):
             text = text.replace(f"- {cut}", _as_options(cut))
+        if state := getattr(refusal, "_state", None):
+            words = (word for x, y in state.items() for word in ("--state", f"{x}:{y}"))
+            text = text.replace(f"state={state}", shlex.join(words))
         refusal.args = (text,)
         raise
 
@@ -121,37 +137,71 @@ def _from_factory(request: Request) -> Source:
     model, example = factories.call(request.model)
     example = tuple(map(examples.filled, shapes)) or example
     return Source(
-        request, model, example, dims[0] if len(dims) == 1 and dims[0] is not None else dims
+        request,
+        model,
+        example,
+        dims[0] if len(dims) == 1 and dims[0] is not None else dims,
+        request.state_pairs(),
     )
 
 
 def _from_onnx(request: Request) -> Source:
-    from tickwise.importers.onnx import declared_inputs
+    from tickwise.importers.onnx import deciding_inputs, declared_inputs
 
     path = Path(request.model)
-    declared = declared_inputs(path, **request.cut)
-    dims = request.time_dims or [examples.time_axis(each) for each in declared]
+    every = declared_inputs(path, **request.cut)
+    state = request.state_pairs([each.name for each in every])
+    declared = [each for each in every if each.name not in (state or ())]
+    dims, shapes = _layout(request, declared)
+    if None in shapes:
+        return Source(request, path, None, dims, state)
+    ports = [
+        Port(each.name, shape or (), each.dtype or FLOAT, dim)
+        for each, shape, dim in zip(declared, shapes, dims, strict=True)
+    ]
+    fixed = {port.name for port in ports if port.time_axis is None}
+    if fixed and not request.fixed:
+        for names in (x for x in deciding_inputs(path, **request.cut) if x and x <= fixed):
+            raise BadInput(f"`{min(names)}` picks a branch of {path}; give its value with --fixed")
+    example = _with_fixed([examples.filled(x.frame, x.dtype) for x in ports], ports, request)
+    for at, each in enumerate(every):
+        if each not in declared:
+            example.insert(at, np.zeros([n or 1 for n in each.shape or ()], each.dtype or FLOAT))
+            dims.insert(at, None)
+    return Source(request, path, tuple(example), dims, state)
+
+
+def _layout(
+    request: Request, declared: Sequence["Declared"]
+) -> tuple[list[int | None], list[tuple[int, ...] | None]]:
+    """Each input's time axis and shape. A block is as long as the file says."""
+    takes_blocks = bool(request.hop or request.state)
+    usual = (-1 if takes_blocks else examples.time_axis(each) for each in declared)
+    dims = request.time_dims or [*usual]
     dims *= len(declared) if len(dims) == 1 else 1
-    for option, given in (("--time-dim", dims), ("--shape", request.shapes or declared)):
+    shapes = [*request.shapes]
+    if shapes and len(shapes) < len(declared):  # --shape cannot spell that of a single number
+        for at in (at for at, each in enumerate(declared) if each.shape == ()):
+            shapes.insert(at, ())
+    for option, given in (("--time-dim", dims), ("--shape", shapes or declared)):
         if len(given) != len(declared):
             names = ", ".join(f"`{each.name}`" for each in declared)
             raise BadInput(f"expected a {option} for each of {names}, got {len(given)}")
+    dims = [None if each.shape == () else dim for each, dim in zip(declared, dims, strict=True)]
     if not request.time_dims and set(dims) == {None}:
-        shapes = ", ".join(f"`{each.name}` {each}" for each in declared)
+        listed = ", ".join(f"`{each.name}` {each}" for each in declared)
         raise BadInput(
-            f"{path} leaves no axis open for time, other than a batch ({shapes}); export it with "
-            "time as a dynamic axis, or pass --time-dim"
+            f"{request.model} leaves no axis open for time, other than a batch ({listed}); export "
+            "it with time as a dynamic axis, or pass --time-dim, with --hop or --state if it "
+            "takes one block at each call"
         )
+    if shapes:
+        return dims, [*shapes]
+    pairs = zip(declared, dims, strict=True)
+    if takes_blocks:
+        return dims, [examples.block_shape(each, dim) for each, dim in pairs]
     frames = examples.length(max(map(examples.known_channels, declared)), request.max_length)
-    stated = [
-        examples.declared_shape(each, dim, frames) for each, dim in zip(declared, dims, strict=True)
-    ]
-    example = tuple(
-        examples.filled(shape, each.dtype or FLOAT)
-        for shape, each in zip(request.shapes or stated, declared, strict=True)
-        if shape is not None
-    )
-    return Source(request, path, example if len(example) == len(declared) else None, dims)
+    return dims, [examples.declared_shape(each, dim, frames) for each, dim in pairs]
 
 
 def load(request: Request) -> Source | Saved:
@@ -166,6 +216,9 @@ def load(request: Request) -> Source | Saved:
             "outputs",
             "max_length",
             "weights",
+            "hop",
+            "state",
+            "out_time_dim",
         )
         return Saved(request)
     return _from_onnx(request) if suffix == ".onnx" else _from_factory(request)

@@ -57,6 +57,22 @@ class Request:
     outputs: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="The ONNX tensors to end at.")
     ] = None
+    fixed: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUES", help="A .npy file or a number for each input without time."),
+    ] = None
+    hop: Annotated[
+        int | None, typer.Option(min=1, help="Frames from block to block, if a call takes one.")
+    ] = None
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="IN:OUT", help="An input that each call takes from the last's output."
+        ),
+    ] = None
+    out_time_dim: Annotated[
+        int | None, typer.Option(metavar="AXIS", help="On which to join the blocks' results.")
+    ] = None
     chunk: Annotated[int | None, typer.Option(min=1, help="The usual frames per push.")] = None
     backend: Annotated[Literal["native", "torch"], typer.Option(help="What computes.")] = "native"
     max_length: Annotated[
@@ -86,6 +102,19 @@ class Request:
         if not all(re.fullmatch("-?[0-9]{1,3}|none", item) for item in items):
             raise typer.BadParameter("expected axis numbers or `none`", param_hint="--time-dim")
         return [None if item == "none" else int(item) for item in items]
+
+    def state_pairs(self, names: Sequence[str] = ()) -> dict[Any, Any] | None:
+        """`names` are those of a file's inputs, which may hold colons. A module's are numbers."""
+        pairs: dict[Any, Any] = {}
+        for text in listed(self.state, "--state") or ():
+            named = [name for name in names if text.startswith(f"{name}:")]
+            key = max(named, key=len) if named else text.partition(":")[0]
+            if not (key and (value := text[len(key) + 1 :])) or key in pairs:
+                raise typer.BadParameter("expected IN:OUT, once for each", param_hint="--state")
+            pairs[key] = value
+        if not names and all(re.fullmatch("-?[0-9]{1,3}", x) for p in pairs.items() for x in p):
+            pairs = {int(key): int(value) for key, value in pairs.items()}
+        return pairs or None
 
     @property
     def cut(self) -> dict[str, Any]:

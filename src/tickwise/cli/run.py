@@ -15,7 +15,6 @@ from tickwise.cli.formats import npy, pcm, table
 from tickwise.cli.formats.signal import Signal
 from tickwise.cli.options import Request, listed, positive, taking_a_model
 from tickwise.errors import BadInput
-from tickwise.ir.model import Port
 from tickwise.runtime.ports import describe
 from tickwise.runtime.program import Program
 from tickwise.stream.limits import MOST_THREADS
@@ -76,25 +75,11 @@ def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Prog
     program = loaded.program()
     if len(takes := program._interface.streamed) != 1:
         raise BadInput(
-            f"`run` takes a model with one streamed input; this one has {_names(takes)}. Wrap it "
-            "in a module that splits one input's channels, or use it from Python"
+            f"`run` takes a model with one streamed input; this one has "
+            f"{inputs.names_of(takes)}. Wrap it in a module that splits one input's channels, or "
+            "use it from Python"
         )
     return program
-
-
-def _names(ports: Sequence[Port]) -> str:
-    names = ", ".join(messages.one_line(port.name) for port in ports)
-    return f"{len(ports)} ({names:.200})" if ports else "none"
-
-
-def _fixed_inputs(program: Program, given: Sequence[str]) -> list[np.ndarray]:
-    wanted = [port for port in program._interface.model.inputs if port.time_axis is None]
-    if len(given) != len(wanted):
-        raise BadInput(
-            f"of inputs without a time axis, the model has {_names(wanted)}, and --fixed gives "
-            f"{len(given)}; each takes a .npy file, or a number to fill it with"
-        )
-    return [inputs.fixed(text, port) for text, port in zip(given, wanted, strict=True)]
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -163,10 +148,6 @@ def run(
     skip_rows: Annotated[
         int | None, typer.Option(min=0, max=10**9, help="Lines to pass over at the start of CSV.")
     ] = None,
-    fixed: Annotated[
-        list[str] | None,
-        typer.Option(metavar="VALUES", help="A .npy file or a number for each input without time."),
-    ] = None,
     threads: Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -192,7 +173,7 @@ def run(
             reading = dataclasses.replace(
                 reading, channels=math.prod(program._interface.streamed[0].frame)
             )
-        constants = _fixed_inputs(program, listed(fixed, "--fixed") or [])
+        constants = inputs.all_fixed(program._interface.model.inputs, request.fixed)
         if destination.is_folder:
             os.makedirs(destination.path, exist_ok=True)
         protected = frozenset(

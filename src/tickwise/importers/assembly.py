@@ -10,7 +10,7 @@ from tickwise.errors import Blocker, Refusal, not_streamable, refuse, unsupporte
 from tickwise.importers.example import Example
 from tickwise.ir import TIME, Length, Size, Tensor
 from tickwise.ir.model import Model, Port
-from tickwise.ops.array import Array, from_order
+from tickwise.ops.array import Array, from_order, lift
 from tickwise.ops.broadcast import two_time_axes
 from tickwise.ops.builder import Builder
 from tickwise.ops.composites.attention.masks import PairMask
@@ -51,7 +51,7 @@ class Assembly:
     builder: Builder
     blockers: list[Blocker] = field(default_factory=list)
     _inputs: list[tuple[str, Tensor, int | None]] = field(default_factory=list)
-    _outputs: list[tuple[str, Tensor, int]] = field(default_factory=list)
+    _outputs: list[tuple[str, Tensor, int | None]] = field(default_factory=list)
 
     def add_inputs(
         self, names: Sequence[str], example: Example, dtype_of: Callable[[Any], np.dtype[Any]]
@@ -68,6 +68,10 @@ class Assembly:
             self._inputs.append((name, tensor, axis))
         return [from_order(tensor, axis) for _, tensor, axis in self._inputs]
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [x for _, x, _ in self._inputs]
+
     def add_output(self, y: Any, name: str = "") -> None:
         """Raises the refusal of a value that cannot be an output."""
         self.builder.source = "output"
@@ -75,7 +79,11 @@ class Assembly:
             raise two_time_axes()
         if is_complex(y):
             raise complex_port()
-        if isinstance(y, Array) and y.time_axis is not None and y.frames.rate > 0:
+        is_one_block = all(x.frames is None for x in self.inputs)
+        y = lift(y) if is_one_block and isinstance(y, np.ndarray) else y
+        if isinstance(y, Array) and (
+            is_one_block or (y.time_axis is not None and y.frames.rate > 0)
+        ):
             name = name or f"output {len(self._outputs)}"
             self._outputs.append((name, y.in_order(), y.time_axis))
         elif not self.blockers:
@@ -89,7 +97,7 @@ class Assembly:
             raise refuse([Blocker(self.name, "its result", _no_time("returns no tensor"))])
         builder, ranges = self.builder, self.builder.index_ranges
         return Model(
-            builder.graph([x for _, x, _ in self._inputs], [y for _, y, _ in self._outputs]),
+            builder.graph(self.inputs, [y for _, y, _ in self._outputs]),
             tuple(Port(n, x.frame, x.dtype, axis, ranges.get(x)) for n, x, axis in self._inputs),
             tuple(Port(n, y.frame, y.dtype, axis) for n, y, axis in self._outputs),
             tuple(builder.requirements.values()),

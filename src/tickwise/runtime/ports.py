@@ -78,10 +78,10 @@ def check_values(port: Port, array: Any) -> None:
         valid = range(limits.min, limits.max + 1) if port.index_range is None else port.index_range
         for extreme in (int(array.min()), int(array.max())):
             if extreme not in valid:
-                raise BadInput(
-                    f"{port.name}: expected values from {valid.start} to {valid.stop - 1}, "
-                    f"got {extreme}"
-                )
+                wanted = f"values from {valid.start} to {valid.stop - 1}"
+                if valid.start == valid.stop - 1:
+                    wanted = f"{valid.start}, the only value that the model was compiled for"
+                raise BadInput(f"{port.name}: expected {wanted}, got {extreme}")
 
 
 def check(port: Port, array: Any) -> int:

@@ -12,6 +12,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tickwise.errors import BadInput, Unsupported
+from tickwise.importers.blocks import Blocks
 from tickwise.importers.example import Example
 from tickwise.importers.onnx.dynamic import dequantised
 from tickwise.importers.onnx.file import File, names_read, subgraphs
@@ -135,7 +136,8 @@ def offline(
     """
     file, ends = File.read(path), (options.get("inputs"), options.get("outputs"))
     original, part = (Part.of(each, *ends).taking(example) for each in (file, dequantised(file)))
-    walk = Walk.of(part, example, options.get("time_dim", -1), options.get("max_length"))
+    time_dim, max_length = options.get("time_dim", -1), options.get("max_length")
+    walk = Walk.of(part, example, time_dim, max_length, Blocks.of(options))
     is_quantised = part.file is not file and part.nodes != original.nodes
     precision = INT8 if is_quantised else FLOAT16 if walk.halves.widened else FLOAT32
     try:
@@ -147,4 +149,13 @@ def offline(
             f"ONNX Runtime cannot load {walk.file.path} to check with: {cause}"
         ) from cause
     in_floats = _cut_model(part, walk) if is_quantised else model
-    return walk.example, run, _InFloat64(in_floats, walk.example, run, precision), precision
+    if (calls := walk.calls) is None:
+        return walk.example, run, _InFloat64(in_floats, walk.example, run, precision), precision
+    wide = _InFloat64(in_floats, calls.example, run, precision)
+
+    def in_float64(inputs: Sequence[np.ndarray], at_any_cost: bool) -> list[Any] | None:
+        if wide(walk.example.tensors, at_any_cost) is None:
+            return None
+        return calls.offline(lambda block: wide(block, at_any_cost) or (), inputs, np)
+
+    return calls.stream_example(), lambda x: calls.offline(run, x, np), in_float64, precision

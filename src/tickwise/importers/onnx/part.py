@@ -127,7 +127,7 @@ class Part:
                 return None, None, dims[2]
         return None
 
-    def example(self, example: Any, time_dim: TimeDims) -> Example:
+    def example(self, example: Any, time_dim: TimeDims, is_block: bool = False) -> Example:
         """The user's example as arrays, checked against what the file declares."""
         given = example if isinstance(example, tuple | list) else (example,)
         if len(given) != len(self.inputs):
@@ -143,18 +143,21 @@ class Part:
             if wanted.shape is None:
                 continue
             if len(wanted.shape) != x.ndim or any(
-                size not in (None, own) and index != axis for index, (size, own) in sizes
+                size not in (None, own) and (index != axis or is_block)
+                for index, (size, own) in sizes
             ):
                 raise BadInput(
                     f"input `{wanted.name}` of {self.file.path.name} has shape {wanted}, "
                     f"but its example has {list(x.shape)}"
                 )
             # Inner tensors are often annotated with the length that they had when exported.
-            if axis is not None and wanted.shape[axis] and wanted.name in self.file.inputs:
+            is_time = axis is not None and not is_block
+            if is_time and wanted.shape[axis or 0] and wanted.name in self.file.inputs:
                 raise CaptureError(
                     f"input `{wanted.name}` of {self.file.path.name} has shape {wanted}, so axis "
                     f"{axis} is fixed and cannot be time. Fix: check `time_dim`, which is None "
-                    f"for an input that is fixed for a stream; or {EXPORT_FIX}."
+                    "for an input that is fixed for a stream; pass `hop` to slide the model along "
+                    f"a longer input; or {EXPORT_FIX}."
                 )
         return checked
 

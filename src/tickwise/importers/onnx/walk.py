@@ -11,6 +11,7 @@ import onnx
 
 from tickwise.errors import BadInput, Blocker, CaptureError, Refusal
 from tickwise.importers.assembly import Assembly, Unknown
+from tickwise.importers.blocks import Blocks, Calls, one_block
 from tickwise.importers.example import Example, TimeDims
 from tickwise.importers.onnx import arithmetic, functions, ops, places, reference
 from tickwise.importers.onnx.call import LOWERINGS, Call, check, schema_of
@@ -26,6 +27,7 @@ from tickwise.importers.onnx.halves import HALF, Halves
 from tickwise.importers.onnx.nodes import is_constant, lower, refused, settled
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.slots import Slot, all_blockers
+from tickwise.importers.onnx.steps import switches
 from tickwise.importers.onnx.values import Parts, Sizes, computed_dtype
 from tickwise.ir import FLOAT
 from tickwise.ir.model import Model
@@ -43,16 +45,24 @@ _RUNTIME_ALIASES = {("com.microsoft", op): 21 for op in ("DequantizeLinear", "Qu
 class Walk:
     """Lowers a part of a file at once. `slots` then tells what became of each tensor."""
 
-    def __init__(self, part: Part, example: Example, max_total: int | None) -> None:
+    def __init__(
+        self, part: Part, example: Example, max_total: int | None, calls: Calls | None = None
+    ) -> None:
         self.part, self.example, self.file = part, example, part.file
         self.assembly = Assembly(places.plain(self.file.path.name), Builder(max_total))
         self.slots: dict[str, Slot] = {}
         self.allowance = len(part.nodes) + _MOST_EXPANDED_NODES
-        self.depth = 0
+        self.depth, self.calls = 0, calls
         with self.assembly.builder.active():
             names = [places.plain(name) for name in part.inputs]
             arrays = self.assembly.add_inputs(names, example, _input_dtype)
             inputs = [Slot(x, True) for x in arrays]
+            for name, value in switches(part, example, self.fixed_inputs(calls)).items():
+                at = part.inputs.index(name)
+                inputs[at] = Slot(example.tensors[at])
+                self.assembly.builder.index_ranges[self.assembly.inputs[at]] = range(
+                    value, value + 1
+                )
             self.halves = Halves(part, inputs, example.tensors)
             needed = {*part.outputs, *(name for node in part.nodes for name in names_read(node))}
             stored = stored_in(self.file.proto.graph).items()
@@ -65,13 +75,35 @@ class Walk:
             self.outputs = self.streamed_outputs()
 
     @classmethod
-    def of(cls, part: Part, example: Any, time_dim: TimeDims, max_length: int | None) -> "Walk":
+    def of(
+        cls,
+        part: Part,
+        example: Any,
+        time_dim: TimeDims,
+        max_length: int | None,
+        blocks: Blocks | None = None,
+    ) -> "Walk":
         part = part.taking(example)
+        if blocks is not None:
+            checked = part.example(example, blocks.time_dims(time_dim, example, part.inputs), True)
+            return cls(
+                part, one_block(checked), None, blocks.calls(checked, part.inputs, part.outputs)
+            )
         checked = part.example(example, time_dim)
         return cls(part, checked, max_length and max_length // checked.rates[0])
 
+    def fixed_inputs(self, calls: Calls | None) -> set[str]:
+        axes, state = (
+            (calls.example.time_axes, calls.fed) if calls else (self.example.time_axes, {})
+        )
+        return {x for at, x in enumerate(self.part.inputs) if axes[at] is None and at not in state}
+
     def model(self) -> Model:
-        return self.assembly.model(tuple if len(self.outputs) > 1 else None)
+        fed = self.calls.fed if self.calls else {}
+        model = self.assembly.model(tuple if len(self.outputs) - len({*fed.values()}) > 1 else None)
+        if self.calls is None:
+            return model
+        return self.calls.streamed(self.assembly.name, model, dict(enumerate(self.example.tensors)))
 
     def constants(self, tensors: Mapping[str, Stored]) -> dict[str, Slot]:
         arrays = {name: self.file.array(tensor) for name, tensor in tensors.items()}

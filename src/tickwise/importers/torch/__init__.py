@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from tickwise.errors import CaptureError, Error, refuse
+from tickwise.importers.blocks import Blocks
+from tickwise.importers.example import TimeDims
 from tickwise.importers.torch import quantised
 from tickwise.importers.torch.blame import frozen_length
+from tickwise.importers.torch.blocks import import_blocks
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.conditions import inside
 from tickwise.importers.torch.disguise import Disguise
@@ -27,10 +30,18 @@ _SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time s
 
 
 def import_model(
-    model: Any, example: Any, time_dim: int | Sequence[int | None], max_length: int | None
+    model: Any,
+    example: Any,
+    time_dim: TimeDims,
+    max_length: int | None,
+    blocks: Blocks | None = None,
 ) -> Model:
     with torch.no_grad(), torch.random.fork_rng([]):
         model = quantised.dequantised(model)
+        if blocks is not None:
+            with Disguise().worn():
+                dims = blocks.time_dims(time_dim, example, ())
+                return import_blocks(model, Example.of(model, example, dims), blocks)
         inputs = Example.of(model, example, time_dim)
         try:
             return _import(model, inputs, max_length and max_length // inputs.rates[0])

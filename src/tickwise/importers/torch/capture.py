@@ -72,6 +72,14 @@ class Capture:
         return {s.arg.name: (s.target, stored[s.target]) for s in specs if s.target is not None}
 
     @cached_property
+    def written(self) -> dict[Node, Node]:
+        """In a trace of one block, each stored tensor that it writes, with its new value."""
+        new = {spec.target: y for y, spec in self.results if not self.time_sizes}
+        nodes = self.exported.graph.find_nodes(op="placeholder")
+        names = {node: self.weights[node.name][0] for node in nodes if node.name in self.weights}
+        return {node: new[name] for node, name in names.items() if name in new}
+
+    @cached_property
     def time_sizes(self) -> list[Any]:
         pairs = zip(self.user_inputs, self.example.time_axes, strict=True)
         return [node.meta["val"].shape[axis] for node, axis in pairs if axis is not None]

@@ -12,6 +12,7 @@ from torch.fx import Node
 from tickwise.errors import Blocker, Refusal, not_streamable, unsupported
 from tickwise.importers.assembly import Assembly, Unknown, stand_in, unexpected
 from tickwise.importers.dispatch import held_back_lowering
+from tickwise.importers.example import Example
 from tickwise.importers.torch import aten, halves, positional
 from tickwise.importers.torch.blame import user_line
 from tickwise.importers.torch.capture import Capture
@@ -56,20 +57,23 @@ class _Lowering:
         exported = self.traced.exported
         self.declare_inputs()
         results = self.user_results()
-        self.lower_graph(exported.graph, results)
-        for result in results:
+        wanted = [*results, *self.traced.written.values()]
+        self.lower_graph(exported.graph, wanted)
+        for result in wanted:
             if isinstance(result, Node):
                 self.output(result)
         return self.assembly.model(packer(exported.call_spec.out_spec, results))
 
     def declare_inputs(self) -> None:
-        nodes = self.traced.user_inputs
-        names = [node.name for node in nodes]
-        arrays = self.assembly.add_inputs(names, self.traced.example, aten.numpy_dtype)
+        traced, nodes = self.traced, [*self.traced.user_inputs, *self.traced.written]
+        state = [traced.weights[node.name][1] for node in traced.written]
+        tensors, axes = traced.example.tensors, traced.example.time_axes
+        example = Example((*tensors, *state), (*axes, *[None] * len(state)))
+        arrays = self.assembly.add_inputs([node.name for node in nodes], example, aten.numpy_dtype)
         self.values.update(zip(nodes, arrays, strict=True))
         self.reads_data.update(nodes)
         for node in self.traced.exported.graph.find_nodes(op="placeholder"):
-            if node.name in self.traced.weights:
+            if node.name in self.traced.weights and node not in traced.written:
                 self.names[node], self.known[node] = self.traced.weights[node.name]
 
     def user_results(self) -> list[Any]:

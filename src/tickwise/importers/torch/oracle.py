@@ -1,6 +1,7 @@
 """The user's module, run offline as it is and in float64, and left as it was."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tickwise.importers.blocks import Blocks
 from tickwise.importers.oracle import InFloat64, Offline
 from tickwise.importers.torch import quantised
 from tickwise.importers.torch.aten import HALVES
@@ -104,7 +106,10 @@ def offline(
     `options` are those of `compile`.
     """
     module = model if isinstance(model, torch.nn.Module) else model.module()
-    given = Example.of(model, example, options.get("time_dim", -1))
+    time_dim, blocks = options.get("time_dim", -1), Blocks.of(options)
+    given = Example.of(
+        model, example, blocks.time_dims(time_dim, example, ()) if blocks else time_dim
+    )
     saved = [(x, x.detach().clone()) for x in _own_tensors(module)]
 
     @contextlib.contextmanager
@@ -120,19 +125,31 @@ def offline(
                     elif not torch.equal(x, before):
                         x.data.copy_(before)
 
-    def run(inputs: Sequence[Any]) -> list[Any]:
-        with tracelessly(inputs):
-            # Copies, since an output may be a buffer that is about to be put back.
-            return [y.clone() for y in leaves(module(*(x.clone() for x in inputs)))]
+    def once(own: Any, inputs: Sequence[Any]) -> list[Any]:
+        # Copies, since an output may be a buffer that is about to change.
+        return [y.clone() for y in leaves(own(*(x.clone() for x in inputs)))]
 
     with tracelessly(given.tensors):
-        precision = _precision(module, given)
+        precision, calls = _precision(module, given), None
+        if blocks is not None:
+            calls = blocks.calls(
+                given, [""] * len(given.tensors), [""] * len(once(module, given.tensors))
+            )
+            given = calls.stream_example()
+
+    def whole(own: Any, inputs: Sequence[Any]) -> list[Any]:
+        call = functools.partial(once, own)
+        return call(inputs) if calls is None else calls.offline(call, inputs, torch)
+
+    def run(inputs: Sequence[Any]) -> list[Any]:
+        with tracelessly(inputs):
+            return whole(module, inputs)
 
     def in_float64(inputs: Sequence[Any], at_any_cost: bool) -> list[Any] | None:
         with contextlib.suppress(Exception), tracelessly(inputs):  # user code may object
             in_floats = quantised.dequantised(module)
             with _Widening(widens_halves=precision is not FLOAT32):
-                return leaves(in_floats(*(x.clone() for x in inputs)))
+                return whole(in_floats, inputs)
         return None
 
     return given, run, in_float64, precision

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -209,6 +210,19 @@ def _layer_state(states: Array, index: int, x: Array) -> Operand:
         return np.full((1, states.static_size(2, "carries a state")), scalar, x.dtype)
     return p.cast(select(states, 0, index), x.dtype)
 
+
+def _one_step(kind: str, x: Array, state: Any, *parameters: Operand | None) -> Array | list[Array]:
+    """As `nn.GRUCell` and its like take it."""
+    known = [None if w is None else known_value(w, "a weight") for w in parameters]
+    inner, own, inner_bias, own_bias = known
+    assert inner is not None and own is not None
+    states = map(lift, state if kind == "lstm" else [state])
+    results = _cell(kind, own, own_bias, None)(linear(x, inner, inner_bias), *states)
+    return [*results] if kind == "lstm" else results[0]
+
+
+for _kind in ("gru", "lstm", "rnn_tanh", "rnn_relu"):
+    aten(f"{_kind}_cell", takes="self hx w_ih w_hh b_ih b_hh")(partial(_one_step, _kind))
 
 _LAYERS = "self hx params has_biases num_layers dropout train bidirectional batch_first"
 for _kind in ("gru", "rnn_tanh", "rnn_relu"):

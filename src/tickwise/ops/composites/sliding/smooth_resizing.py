@@ -25,7 +25,8 @@ def _cubic(distance: np.ndarray, a: float = -0.5) -> np.ndarray:
     """Keys' kernel."""
     d: np.ndarray = np.abs(distance).astype(float)
     near, far = ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2
-    return np.where(d < 1, near, far * (d < 2))
+    weights: np.ndarray = np.select([d < 1, d < 2], [near, far])
+    return weights
 
 
 def _bicubic(

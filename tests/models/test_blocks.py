@@ -1,0 +1,199 @@
+"""Models that take one block: `hop`, `state` and `out_time_dim`, against calling them in a loop."""
+
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import soundfile
+import torch
+from torch import nn
+
+import tickwise as tw
+from tests.importers.onnx.files import parsed
+from tests.support.command import in_this_process  # noqa: F401
+from tests.support.law import Apply, assert_equal, streamed
+from tickwise.cli import silero
+
+SILERO = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx"
+
+
+def assert_blocks_stream(program, x, expected, out_dim=0, fixed=()):
+    frames = x.shape[-1]
+    for cuts in ([frames], [1] * frames, [5, 0, frames - 5]):
+        assert_equal(streamed(program.stream(*fixed), x, cuts, -1, out_dim), expected.detach())
+
+
+@pytest.mark.parametrize("hop", [None, 1, 3, 11])
+def test_a_window_slides_by_the_hop(hop, backend):
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.InstanceNorm1d(4), nn.Flatten(), nn.Linear(24, 5))
+    options = {"hop": hop, "state": {} if hop is None else None, "backend": backend}
+    program, x = tw.compile(model.eval(), torch.zeros(1, 2, 8), **options), torch.randn(1, 2, 37)
+    expected = torch.stack([model(block) for block in x.unfold(2, 8, hop or 8).unbind(2)])
+    assert_blocks_stream(program, x, expected)
+    assert program(x[..., :7]).shape == (0, 1, 5)
+
+
+def cached_step(x, gain, cache, hidden, conv, cell):
+    past = torch.cat([cache, x], 2)
+    y = conv(past)
+    hidden = cell(y.mean(2), hidden)
+    return past[..., -2:], gain * y * hidden[..., None], hidden
+
+
+@pytest.fixture
+def step():
+    model = Apply(cached_step, nn.Conv1d(2, 3, 3), nn.GRUCell(3, 3)).eval()
+    example = torch.randn(1, 2, 4), torch.randn(3, 1), torch.randn(1, 2, 2), torch.randn(1, 3)
+    options = {"time_dim": (2, None, None, None), "state": {2: 0, 3: 2}, "out_time_dim": -1}
+    x, (_, gain, cache, hidden), parts = torch.randn(1, 2, 42), example, []
+    for block in x[..., :40].split(4, 2):
+        cache, y, hidden = model(block, gain, cache, hidden)
+        parts.append(y.detach())
+    return model, example, options, x, torch.cat(parts, 2)
+
+
+def test_state_goes_from_call_to_call(step, backend):
+    model, example, options, x, expected = step
+    program = tw.compile(model, example, backend=backend, **options)
+    assert_blocks_stream(program, x, expected, 2, [example[1]])
+    assert tw.check(model, example, backend=backend, **options).ok
+
+
+def test_state_in_files_snapshots_and_pools(step, tmp_path):
+    model, example, options, x, expected = step
+    tw.compile(model, example, **options).save(tmp_path / "step.tick")
+    stream = (program := tw.load(tmp_path / "step.tick")).stream(example[1])
+    first, pool = stream.push(x[..., :13]), program.pool()
+    ids = [pool.open(example[1]), pool.resume(stream.snapshot())]
+    whole, rest = pool.push(ids, [x, x[..., 13:]])
+    assert_equal(whole, expected)
+    assert_equal(torch.cat([first, rest], 2), expected)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.RNNCell])
+def test_a_cell_is_a_step(kind):
+    cell, x = kind(3, 5, bias=kind is nn.LSTMCell), torch.randn(1, 3, 1)
+    starts = [torch.randn(1, 5) for _ in range(1 + (kind is nn.LSTMCell))]
+
+    def forward(x, *rest):
+        new = rest[-1](x[..., 0], rest[:2] if kind is nn.LSTMCell else rest[0])
+        return new[0], new
+
+    state = {at: at for at in range(1, len(starts) + 1)}
+    assert tw.check(Apply(forward, cell), (x, *starts), state=state).ok
+
+
+def test_inputs_of_different_rates():
+    model = Apply(lambda audio, pitch: audio.mean(1) + pitch.amax(1))
+    example = torch.randn(1, 12), torch.randn(1, 3)
+    assert tw.check(model, example, hop=8).ok
+    with pytest.raises(tw.BadInput, match="multiple of 4"):
+        tw.compile(model, example, hop=6)
+
+
+class Remembering(nn.Module):
+    def __init__(self, store):
+        super().__init__()
+        self.store, self.notes, self.plain = store, [torch.ones(1, 2)], torch.ones(1, 2)
+        self.register_buffer("past", torch.ones(1, 2))
+        self.conv = nn.utils.weight_norm(nn.Conv1d(1, 1, 3))
+
+    def forward(self, x):
+        y = self.conv(torch.cat([self.past * self.plain * self.notes[0], x], 1))
+        self.store(self, x[:, -2:])
+        return y
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "store", [lambda m, x: m.past.copy_(x), lambda m, x: setattr(m, "past", x + 0.5 * m.past)]
+)
+def test_buffers_that_a_module_writes_are_state(store):
+    model, x = Remembering(store).eval(), torch.randn(1, 20)
+    program = tw.compile(model, x[:, :4], hop=4, out_time_dim=1)
+    assert tw.check(model, x[:, :4], hop=4).ok and (model.past == 1).all()
+    assert_blocks_stream(program, x, torch.cat([model(block) for block in x.split(4, 1)], 1), 1)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda m, x: setattr(m, "plain", x),
+        lambda m, x: m.notes.insert(0, x),
+        lambda m, x: m.notes[0].copy_(x),
+        lambda m, x: m.plain.copy_(x),
+        lambda m, x: setattr(m.past, "data", x),
+        lambda m, x: setattr(m, "calls", getattr(m, "calls", 0) + 1),
+    ],
+)
+def test_any_other_memory_is_state_too_or_is_refused(store):
+    model, x = Remembering(store).eval(), torch.randn(1, 20)
+    try:
+        program = tw.compile(model, x[:, :4], hop=4, out_time_dim=1)
+    except (tw.Unsupported, tw.CaptureError):
+        program = None
+    assert len(model.notes) == 1 and not hasattr(model, "calls")
+    assert all((each == 1).all() for each in (model.past, model.plain, *model.notes))
+    if program is not None:
+        assert_blocks_stream(program, x, torch.cat([model(part) for part in x.split(4, 1)], 1), 1)
+
+
+def test_a_branch_on_a_blocks_values_is_refused():
+    with pytest.raises(tw.CaptureError, match=r"torch\.where"):
+        tw.compile(Apply(lambda x: x if x.sum() > 0 else -x), torch.randn(1, 4), hop=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"state": {2: 2, 3: 0}}, "cannot be the next"),
+        ({"state": {2: 0, 7: 2}}, "no input 7"),
+        ({"state": {0: 1}}, "must be None"),
+        ({"state": [2, 0]}, "expected a dict"),
+        ({"state": {1: 1, 2: 0, 3: 2}}, "every output"),
+        ({"hop": 0}, "positive"),
+        ({"out_time_dim": 3}, "no axis"),
+        ({"state": None}, "pass `hop`"),
+    ],
+)
+def test_wrong_options(step, options, message):
+    with pytest.raises(tw.BadInput, match=message):
+        tw.compile(step[0], step[1], **step[2] | options)
+
+
+def test_sileros_step_file_gives_its_makers_results():
+    example = np.zeros((1, 576), np.float32), np.zeros((2, 1, 128), np.float32), np.array(16000)
+    with pytest.raises(tw.Error, match=r"state=\{'state': 'stateN'\}"):
+        tw.compile(SILERO, example, time_dim=(1, None, None))
+    program = tw.compile(SILERO, example, hop=512, state={"state": "stateN"})
+    clip = soundfile.read(Path(silero.__file__).with_name("speech.flac"), dtype="float32")[0]
+    blocks, makers = np.split(clip[None, : 40 * 512], 40, 1), silero.MakersStream(1)
+    expected = np.concatenate([makers.push(block) for block in blocks], 1)
+    found = program.stream(example[2]).push(np.pad(clip[None, : 40 * 512], [(0, 0), (64, 0)]))
+    assert_equal(found[..., 0].T, torch.from_numpy(expected))
+    with pytest.raises(tw.BadInput, match="only value"):
+        program.stream(np.array(8000))
+
+
+def test_a_step_file_on_the_command_line(tickwise):
+    body = """is_twice = Equal(mode, two)
+    fed = If(is_twice) <then_branch = a () => (float[1, 1] p) { p = Add(x, x) },
+                        else_branch = b () => (float[1, 1] q) { q = Neg(x) }>
+    y = Add(fed, total)  sum = Identity(y)"""
+    inputs, outputs = "float[1, 1] x, float[1, 1] total, int64 mode", "y, float[1, 1] sum"
+    onnx.save(parsed(body, inputs, outputs, two=np.int64(2)), "step.onnx")
+    np.save("x.npy", x := np.float32([[1, 2, 4]]))
+    assert (
+        "--state total:sum" in tickwise("explain step.onnx --time-dim 1,none,none --fixed 0,2").err
+    )
+    assert "with --fixed" in tickwise("explain step.onnx --state total:sum").err
+    options = "step.onnx --state total:sum --out-time-dim 1 --fixed 2"
+    assert tickwise(f"run {options} x.npy -o y.npy").status == 0
+    np.testing.assert_array_equal(np.load("y.npy"), 2 * x.cumsum(1))
+    assert tickwise(f"check {options}").out.startswith("ok")
+    for command in (f"bench {options} --seconds 0", f"compile {options} -o step.tick"):
+        assert tickwise(command).status == 0
+    assert tickwise("check step.tick --fixed 2").out.startswith("ok")
