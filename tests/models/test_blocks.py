@@ -1,6 +1,8 @@
 """Models that take one block: `hop`, `state` and `out_time_dim`, against calling them in a loop."""
 
 import importlib.util
+import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +15,9 @@ from torch import nn
 import tickwise as tw
 from tests.importers.onnx.files import parsed
 from tests.support.command import in_this_process  # noqa: F401
-from tests.support.law import Apply, assert_equal, streamed
+from tests.support.law import Apply, assert_equal, random_cuts, streamed
 from tickwise.cli import silero
+from tickwise.plan.batches import multiply_adds
 
 SILERO = Path(importlib.util.find_spec("silero_vad").origin).parent / "data" / "silero_vad.onnx"
 
@@ -33,6 +36,51 @@ def test_a_window_slides_by_the_hop(hop, backend):
     expected = torch.stack([model(block) for block in x.unfold(2, 8, hop or 8).unbind(2)])
     assert_blocks_stream(program, x, expected)
     assert program(x[..., :7]).shape == (0, 1, 5)
+
+
+def random_window_model(choices):
+    """Layers that windows can share, and others, in any order; and the length that it takes."""
+    layers, frames = [], choices.randint(12, 30)
+    for _ in range(choices.randint(1, 5)):
+        size, stride, gap = (choices.choice(each) for each in ([1, 2, 3], [1, 1, 2, 3], [1, 2]))
+        layer = choices.choice(
+            [
+                nn.Conv2d(2, 2, (size, 3), (stride, 1), (0, 1), (gap, 1)),
+                nn.Conv2d(2, 2, (size, 1), groups=2),
+                nn.Conv2d(2, 2, 3, padding=1),
+                nn.MaxPool2d((size, 1), (stride, 1)),
+                nn.LayerNorm(3),
+                nn.Softmax(choices.choice([1, 2])),
+                Apply(lambda x: x[:, :, 1:] * x[:, :, :-1].tanh()),
+                Apply(lambda x: x + 0.02 * torch.arange(x.shape[2])[:, None]),
+                Apply(lambda x: x[:, :, :-2] - x[:, :, 1:2]),
+            ]
+        )
+        if nn.Sequential(*layers)(torch.zeros(1, 2, frames, 3)).shape[2] >= 5:
+            layers.append(layer)
+    return nn.Sequential(*layers).eval(), frames
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 16))))
+def test_overlapping_windows(seed):
+    (model, frames), hop = random_window_model(choices := random.Random(seed)), seed % 6 + 1
+    x = torch.randn(1, 2, frames + choices.randint(0, 25), 3)
+    backend = "torch" if seed % 4 else "native"
+    stream = tw.compile(model, x[:, :, :frames], time_dim=2, hop=hop, backend=backend).stream()
+    starts = range(0, x.shape[2] - frames + 1, hop)
+    expected = torch.stack([model(x[:, :, at : at + frames]) for at in starts]).detach()
+    for cuts in ([1] * x.shape[2], random_cuts(choices, x.shape[2])):
+        assert_equal(streamed(stream, x, cuts, 2, 0), expected)
+    assert not len(streamed(stream, x, [frames - 1], 2, 0))
+
+
+def test_overlapping_windows_compute_each_frame_once():
+    model = nn.Sequential(
+        nn.Conv1d(8, 8, 3), nn.ReLU(), nn.Conv1d(8, 8, 3, 2), nn.InstanceNorm1d(8)
+    )
+    programs = (tw.compile(model.eval(), torch.zeros(1, 8, 200), hop=hop) for hop in (2, 200))
+    overlapping, apart = (multiply_adds(each._interface.machine.step) for each in programs)
+    assert overlapping < apart / 3
 
 
 def cached_step(x, gain, cache, hidden, conv, cell):

@@ -11,12 +11,12 @@ import numpy as np
 from tickwise.errors import BadInput
 from tickwise.importers.assembly import Assembly
 from tickwise.importers.example import Example, TimeDims
-from tickwise.ir import TIME, Graph, Window, constant
+from tickwise.importers.overlap import Overlap, Shared
+from tickwise.ir import TIME, Graph, Tensor, constant
 from tickwise.ir.model import Model
 from tickwise.ops import primitives
 from tickwise.ops.array import from_order
 from tickwise.ops.builder import Builder
-from tickwise.ops.composites.sliding.windows import windows
 
 _Example = TypeVar("_Example", bound=Example)
 _CHECKED_HOPS = 6
@@ -140,11 +140,6 @@ class Calls:
         kept = [at for at in range(len(block.outputs)) if at not in self.fed.values()]
         timed = [at for at in self.given if own.time_axes[at] is not None]
         fixed = [at for at in self.given if at not in timed]
-        body = Graph(
-            tuple(graph.inputs[at] for at in (*timed, *self.fed, *fixed)),
-            graph.nodes,
-            tuple(graph.outputs[at] for at in (*self.fed.values(), *kept)),
-        )
         shapes = [
             np.broadcast_to(np.zeros((), ports[at].dtype), ports[at].frame) for at in self.given
         ]
@@ -156,12 +151,25 @@ class Calls:
             for at, x in zip(self.given, assembly.inputs, strict=True):
                 if (valid := ports[at].index_range) is not None:
                     builder.index_ranges[x] = valid
-            count, sequences = (TIME - own.total) // self.hop + 1, []
+            count = (TIME - own.total) // self.hop + 1
             builder.require(count - 1, "one whole block", too_short=True)
-            for at, rate in zip(timed, own.rates, strict=True):
-                axis, window = own.time_axes[at] or 0, Window(own.total * rate, self.hop * rate)
-                blocks = windows(arrays[at], axis, window, count)
-                sequences.append(blocks.move(axis, 0).move(-1, axis + 1).in_order())
+            pairs = zip(timed, own.rates, strict=True)
+            streams = {graph.inputs[at]: Shared(arrays[at], self.hop * rate) for at, rate in pairs}
+            rest, shared = Overlap(own.total, self.hop).cut(graph, streams)
+            builder.source = name
+            sequences = [each.blocks(x.frame[each.axis], count) for x, each in shared.items()]
+            items = [*shared]
+            if not shared.keys() & streams.keys():  # a call waits for its last frame, read or not
+                last = streams[graph.inputs[timed[0]]].blocks(
+                    1, count, own.total * own.rates[0] - 1
+                )
+                sequences.append(last)
+                items.append(Tensor(None, last.frame, last.dtype))
+            body = Graph(
+                (*items, *(graph.inputs[at] for at in (*self.fed, *fixed))),
+                rest.nodes,
+                tuple(graph.outputs[at] for at in (*self.fed.values(), *kept)),
+            )
             firsts = [constant(np.array(starts[at], ports[at].dtype)) for at in self.fed]
             captured = [arrays[at].in_order() for at in fixed]
             results = primitives.scan(body, sequences, firsts, captured, axis=0)
