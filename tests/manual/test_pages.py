@@ -29,7 +29,7 @@ def test_examples_run(page):
 
 
 def test_the_op_list_is_current():
-    own = {"pool", "recurrent", "recursive_filter"}  # stand-ins that only capture uses
+    own = {"pool", "program", "recurrent", "recursive_filter"}  # stand-ins that only capture uses
     names = {name.split(".")[0] for name in ATEN if not name.startswith("_")} - own
     assert blocks("docs/ops.md", "text")[0].split() == sorted(names)
 

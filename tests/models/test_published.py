@@ -65,6 +65,16 @@ def test_a_language_model_with_rotary_positions_and_shared_keys():
     assert_streams(logits, ids, time_dim=1, max_length=12).stream().push(ids)
 
 
+def test_a_language_model_that_caps_its_scores():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 50, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4}
+    options = {"attn_logit_softcapping": 0.05, "initializer_range": 0.5, "sliding_window": 5}
+    config = transformers.Gemma2Config(attn_implementation="eager", **sizes, **options)
+    model = transformers.Gemma2ForCausalLM(config)
+    logits = published.Wrapped(model, lambda model, ids: model(ids, use_cache=False).logits)
+    assert_streams(logits, torch.randint(50, (1, 12)), time_dim=1, max_length=20)
+
+
 def test_a_streaming_conformer_waits_for_one_chunk():
     sizes = {"hidden_size": 8, "num_mel_bins": 8, "intermediate_size": 8, "num_hidden_layers": 2}
     config = transformers.NemotronAsrStreamingEncoderConfig(

@@ -223,3 +223,14 @@ def test_heads_that_the_model_repeats_are_kept_once():
 )
 def test_heads_that_are_repeated_in_different_ways(keys, values, queries):
     repeated_heads(keys, values, queries)
+
+
+def capped(q, k, v, mask):
+    scores = (q @ k.mT / 0.7).tanh() * 3
+    scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return (scores / 2).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("name", ["chunks with right context", "dilated", "linear bias"])
+def test_scores_that_a_tanh_caps(name):
+    assert_streams(attention(MASKS[name], capped), torch.randn(1, 23, 8), time_dim=1, max_length=40)

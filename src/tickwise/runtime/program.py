@@ -79,6 +79,17 @@ class Program:
         """An empty pool, whose pushes use up to `threads` cores."""
         return Pool(self._interface, _thread_count(threads))
 
+    def as_module(self) -> Any:
+        """An `nn.Module` that calls this program. `tw.compile` makes it a part of a larger model.
+
+        >>> pooling = tw.compile(torch.nn.AvgPool1d(2), torch.zeros(1, 8)).as_module()
+        >>> tw.compile(torch.nn.Sequential(pooling, pooling), torch.zeros(1, 8)).ratio
+        Fraction(1, 4)
+        """
+        from tickwise.importers.torch.chaining import ProgramModule
+
+        return ProgramModule(self, self._interface.model)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the weights to one `.tick` file, for `tw.load` on any machine."""
         atomic.write(path, saved.write(self._interface.model, self._options))

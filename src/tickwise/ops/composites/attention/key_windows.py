@@ -87,8 +87,13 @@ def _unrepeated(x: Array) -> Array:
     return wrap(single, x.axes) if single.frame == (1, *x.tensor.frame[1:]) else x
 
 
-def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[PairMask]) -> Array:
-    """Operands are [..., heads, time, features]; the query is already scaled."""
+def attend_over_time(
+    query: Array, key: Array, value: Array, masks: Sequence[PairMask], cap: float | None = None
+) -> Array:
+    """Operands are [..., heads, time, features]; the query is already scaled.
+
+    With a `cap`, each score is that times the `tanh` of its product.
+    """
     rank = max(query.rank, key.rank, value.rank, 3)
     query, key, value = (
         p.cast(x, FLOAT).isolated(x.rank - 2).with_rank(rank) for x in (query, key, value)
@@ -114,7 +119,11 @@ def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[Pai
         table = table.reshape(-1, query_heads // heads, *table.shape[-axes:])
         return blocks.current(blocks.distances_as_taps(table, outside), 2)
 
-    if (bias := blocks.pattern.bias) is None:
+    if (bias := blocks.pattern.bias) is None and cap is not None:
+        back, ahead = blocks.pattern.back[:, None], blocks.pattern.ahead[:, None]
+        distance = np.arange(-back.max(), ahead.max() + 1)
+        bias = np.where((distance >= -back) & (distance <= ahead), 0, -math.inf).astype(FLOAT)
+    if bias is None:
         y = _within_ranges(blocks, in_blocks(query), by_head(key), by_head(value))
     else:
         terms = by_tap(bias, 2, -math.inf)
@@ -122,7 +131,7 @@ def attend_over_time(query: Array, key: Array, value: Array, masks: Sequence[Pai
         for relative in (mask.relative for mask in masks if mask.relative):
             table = by_tap(relative.by_distance(visible, int(blocks.pattern.back.max())), 3, 0)
             terms = matmul(in_blocks(relative.query).unsqueeze(-2), table).squeeze(-2) + terms
-        y = _with_terms(blocks, in_blocks(query), by_head(key), by_head(value), terms)
+        y = _with_terms(blocks, in_blocks(query), by_head(key), by_head(value), terms, cap)
     y = shifted(y.merge(2, 3), 2, 0, blocks.frames)
     return y.merge(0, 1).split(0, *batch, query_heads)
 
@@ -155,9 +164,12 @@ def _within_ranges(blocks: _Blocks, query: Array, key: Array, value: Array) -> A
     return parts[0] if len(parts) == 1 else cat(parts, 3)
 
 
-def _with_terms(blocks: _Blocks, query: Array, key: Array, value: Array, terms: Array) -> Array:
+def _with_terms(
+    blocks: _Blocks, query: Array, key: Array, value: Array, terms: Array, cap: float | None
+) -> Array:
     """The same on the whole window, with `terms` added to the scores."""
     keys, values = (blocks.windows(x, 1, 0.0).unsqueeze(1) for x in (key, value))
     exists = blocks.windows(filled([blocks.frames], 1, FLOAT), 0, 0.0).unsqueeze(1)
-    scores = p.add(matmul(query, keys), terms)
+    products = matmul(query, keys)
+    scores = p.add(products if cap is None else p.tanh(products) * cap, terms)
     return matmul(softmax(p.where(exists > 0, scores, -math.inf), -1), values.move(-1, -2))

@@ -40,6 +40,8 @@ def attention(
     is_causal: bool,
     scale: float | None,
     _grouped: bool = False,
+    *,
+    cap: float | None = None,
 ) -> Array:
     q, k, v = lift(query), lift(key), lift(value)
     if dropout_rate > 0:
@@ -53,7 +55,7 @@ def attention(
                 "has a mask that depends on the data", "build the mask from positions alone"
             )
         masks = mask if isinstance(mask, tuple) else () if mask is None else (mask,)
-        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks)
+        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks, cap)
         return y.squeeze(0) if y.rank > max(q.rank, k.rank, v.rank) else y
     if isinstance(mask, PairMask | tuple):
         raise two_time_axes()
@@ -86,6 +88,7 @@ class Scores:
     masks: tuple[PairMask, ...] = ()  # all additive
     normalised: bool = False
     fill: float = -1e4  # the highest score that a hidden key may have
+    cap: float | None = None  # the scores are this times the `tanh` of the product
 
     @property
     def rank(self) -> int:
@@ -101,6 +104,8 @@ class Scores:
             raise unsupported("scales its scores after masking them", "scale them first")
         masks = tuple(mask.added(factor) for mask in self.masks)
         fill = self.fill * factor if masks else self.fill
+        if self.cap is not None:
+            return dataclasses.replace(self, cap=self.cap * factor, masks=masks, fill=fill)
         return dataclasses.replace(self, query=self.query * factor, masks=masks, fill=fill)
 
     def reshaped(self, shape: Sequence[Size]) -> "Scores":
@@ -122,7 +127,7 @@ class Scores:
 
     def plus(self, other: "Scores") -> "Scores":
         """Two products add up to one of their features side by side."""
-        if self.normalised or other.normalised:
+        if self.normalised or other.normalised or (self.cap, other.cap) != (None, None):
             raise _unknown_change()
         query = join_static([self.query, other.query], max(self.query.rank, other.query.rank) - 1)
         key = join_static([self.key, other.key], max(self.key.rank, other.key.rank) - 1)
@@ -138,7 +143,7 @@ class Scores:
 def matmul(a: Any, b: Any) -> Array | Scores:
     b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
     if isinstance(a, Scores) and a.normalised and b_time == -2:
-        return attention(a.query, a.key, b, a.masks, 0, False, 1.0)
+        return attention(a.query, a.key, b, a.masks, 0, False, 1.0, cap=a.cap)
     if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
         raise two_time_axes()
     if isinstance(a, Array) and a.time_axis == a.rank - 2 and b_time == -1 and b.rank > 1:
@@ -180,6 +185,8 @@ def on_scores(op: str, *arguments: Any) -> Any:
             return s.scaled(_number(factor))
         case ("div", (Scores() as s, divisor)) if not s.normalised:
             return s.scaled(1 / _number(divisor))
+        case ("tanh", (Scores(masks=(), normalised=False, cap=None) as s,)):
+            return dataclasses.replace(s, cap=1.0)
         case ("add", (Scores() as s, Scores() as other, 1)):
             return s.plus(other)
         case ("add", (Scores() as s, mask, 1) | (mask, Scores() as s, 1)):

@@ -40,7 +40,7 @@ aten("arange", takes="start? end step?", ignores="dtype")(
 )
 
 
-def _note_range(index: Tensor, valid: range) -> None:
+def note_range(index: Tensor, valid: range) -> None:
     """Where indices come straight from an input or from the position, check them beforehand."""
     builder, offset = current(), 0
     while (node := builder.producers.get(index)) is not None:
@@ -68,7 +68,7 @@ def take(x: Array, axis: int, index: Array, from_end: bool = False) -> Array:
     if x.time_axis is not None and index.time_axis is not None:
         raise two_time_axes()
     index = cast(index, INDEX)
-    _note_range(index.tensor, range(-entries * from_end, entries))
+    note_range(index.tensor, range(-entries * from_end, entries))
     if from_end and index.tensor.value is not None:
         index = Array(constant(index.tensor.value[0] % entries), index.axes)
     elif from_end:
@@ -118,7 +118,7 @@ def gather(source: Operand, dim: int, picks: Operand) -> Array:
             raise unsupported("gathers from a table by position", "slice it to the length first")
         kept = 1 if axis == x.axis(dim) or isinstance(count, Length) else count
         starts = starts.take(np.arange(kept), axis)
-    _note_range(index.tensor, range(entries))
+    note_range(index.tensor, range(entries))
     flat = index * math.prod(sizes[x.axis(dim) + 1 :]) + starts
     flat = where(logical_and(index >= 0, index < entries), flat, -1)
     table = primitives.reshape(x.in_order(), [math.prod(sizes)])
