@@ -1,7 +1,6 @@
 """Models that take one block: `hop`, `state` and `out_time_dim`, against calling them in a loop."""
 
 import importlib.util
-import os
 import random
 from pathlib import Path
 
@@ -35,7 +34,7 @@ def test_a_window_slides_by_the_hop(hop, backend):
     program, x = tw.compile(model.eval(), torch.zeros(1, 2, 8), **options), torch.randn(1, 2, 37)
     expected = torch.stack([model(block) for block in x.unfold(2, 8, hop or 8).unbind(2)])
     assert_blocks_stream(program, x, expected)
-    assert program(x[..., :7]).shape == (0, 1, 5)
+    assert program(x[..., :7]).shape == (0, 1, 5) and program.receptive_field == 8
 
 
 def random_window_model(choices):
@@ -61,7 +60,7 @@ def random_window_model(choices):
     return nn.Sequential(*layers).eval(), frames
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 16))))
+@pytest.mark.parametrize("seed", range(16))
 def test_overlapping_windows(seed):
     (model, frames), hop = random_window_model(choices := random.Random(seed)), seed % 6 + 1
     x = torch.randn(1, 2, frames + choices.randint(0, 25), 3)
@@ -156,7 +155,12 @@ class Remembering(nn.Module):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "store", [lambda m, x: m.past.copy_(x), lambda m, x: setattr(m, "past", x + 0.5 * m.past)]
+    "store",
+    [
+        lambda m, x: m.past.copy_(x),
+        lambda m, x: setattr(m, "past", x),
+        lambda m, x: setattr(m, "past", x + 0.5 * m.past),
+    ],
 )
 def test_buffers_that_a_module_writes_are_state(store):
     model, x = Remembering(store).eval(), torch.randn(1, 20)
@@ -165,28 +169,78 @@ def test_buffers_that_a_module_writes_are_state(store):
     assert_blocks_stream(program, x, torch.cat([model(block) for block in x.split(4, 1)], 1), 1)
 
 
+class Slotted:
+    __slots__ = ("past",)
+
+
+def in_a_closure():
+    past = None
+
+    def store(_, x):
+        nonlocal past
+        past = x
+
+    return store
+
+
+def in_a_global(_, x):
+    global LATEST
+    LATEST = x
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "store",
+    ("name", "store"),
     [
-        lambda m, x: setattr(m, "plain", x),
-        lambda m, x: m.notes.insert(0, x),
-        lambda m, x: m.notes[0].copy_(x),
-        lambda m, x: m.plain.copy_(x),
-        lambda m, x: setattr(m.past, "data", x),
-        lambda m, x: setattr(m, "calls", getattr(m, "calls", 0) + 1),
+        ("plain", lambda m, x: setattr(m, "plain", x)),
+        ("plain", lambda m, x: m.plain.mul_(1)),
+        ("notes", lambda m, x: m.notes.insert(0, x)),
+        ("notes", lambda m, x: m.notes[0].copy_(x)),
+        ("past", lambda m, x: setattr(m.past, "data", x)),
+        ("calls", lambda m, x: setattr(m, "calls", 1)),
+        ("nested", lambda m, x: m.nested[0].add(1)),
+        ("nested", lambda m, x: m.nested[1].fill(2)),
+        ("nested.past", lambda m, x: setattr(m.nested[2], "past", x)),
+        ("nested", lambda m, x: next(m.nested[3])),
+        ("past", in_a_closure()),
+        ("LATEST", in_a_global),
     ],
 )
-def test_any_other_memory_is_state_too_or_is_refused(store):
-    model, x = Remembering(store).eval(), torch.randn(1, 20)
-    try:
-        program = tw.compile(model, x[:, :4], hop=4, out_time_dim=1)
-    except (tw.Unsupported, tw.CaptureError):
-        program = None
-    assert len(model.notes) == 1 and not hasattr(model, "calls")
-    assert all((each == 1).all() for each in (model.past, model.plain, *model.notes))
-    if program is not None:
-        assert_blocks_stream(program, x, torch.cat([model(part) for part in x.split(4, 1)], 1), 1)
+def test_any_other_memory_is_refused_and_left_as_it_was(name, store):
+    model = Remembering(store).eval()
+    model.nested = set(), np.ones(1), Slotted(), iter(range(9))
+    with pytest.raises(tw.Unsupported, match=f"cannot carry: `{name}`"):
+        tw.compile(model, torch.randn(1, 4), hop=4)
+    assert len(model.notes) == 1 and not hasattr(model, "calls") and "LATEST" not in globals()
+    assert not model.nested[0] and not hasattr(model.nested[2], "past")
+    assert all((x == 1).all() for x in (model.past, model.plain, *model.notes, model.nested[1]))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_written_buffer_with_a_second_name_is_refused():
+    model = Remembering(lambda m, x: m.past.copy_(x)).eval()
+    model.plain = model.past[:]
+    with pytest.raises(tw.Unsupported, match="shares its memory"):
+        tw.compile(model, torch.randn(1, 4), hop=4)
+
+
+class Counting(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use = use
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, x):
+        y = self.use(x, self.count)
+        self.count += 1
+        return y
+
+
+def test_a_counter_is_never_taken_for_a_constant():
+    assert tw.check(Counting(lambda x, n: x * (n % 3)), torch.randn(1, 3), hop=3).ok
+    for use in (lambda x, n: x * int(n), lambda x, n: x[:, n % 3], lambda x, n: x if n else -x):
+        with pytest.raises(tw.Error):
+            tw.compile(Counting(use), torch.randn(1, 3), hop=3)
 
 
 def test_a_branch_on_a_blocks_values_is_refused():

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tickwise as tw
+from tests.importers.onnx.files import export
 from tests.support.law import Apply, assert_equal, assert_streams, offline, pieces
 
 SLOPES = torch.tensor([0.5, 0.125])[:, None, None]
@@ -226,7 +227,7 @@ def test_heads_that_are_repeated_in_different_ways(keys, values, queries):
 
 
 def capped(q, k, v, mask):
-    scores = (q @ k.mT / 0.7).tanh() * 3
+    scores = (q @ k.transpose(-1, -2) / 0.7).tanh() * 3
     scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
     return (scores / 2).softmax(-1) @ v
 
@@ -234,3 +235,8 @@ def capped(q, k, v, mask):
 @pytest.mark.parametrize("name", ["chunks with right context", "dilated", "linear bias"])
 def test_scores_that_a_tanh_caps(name):
     assert_streams(attention(MASKS[name], capped), torch.randn(1, 23, 8), time_dim=1, max_length=40)
+
+
+def test_capped_scores_in_an_onnx_file(tmp_path):
+    model, x = attention(MASKS["chunks with left context"], capped), torch.randn(1, 23, 8)
+    assert tw.check(export(model, x, tmp_path / "capped.onnx", "legacy", 1), x, time_dim=1).ok

@@ -66,7 +66,7 @@ def test_indices_of_sorted_entries():
 def test_shifts_by_every_count(dtype):
     counts, limits = torch.arange(-2, 70).to(dtype), torch.iinfo(dtype)
     x = torch.tensor([limits.min, 0, 1, 77, limits.max], dtype=dtype)[:, None]
-    streams(lambda x: [x << counts, x >> counts, x >> 4, x << 3], x)
+    streams(lambda x: [x << counts, x >> counts, x >> 4, x << 3, x >> 1 & 15], x)
 
 
 def test_fake_quantisation():

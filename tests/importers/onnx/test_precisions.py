@@ -99,7 +99,11 @@ def test_waves_of_float32_positions_stream(tmp_path):
 @pytest.mark.parametrize("codes", [QuantType.QInt8, QuantType.QUInt8])
 def test_a_dynamically_quantised_file_streams(per_channel, codes, tmp_path):
     path = export(Net(32), noise(), tmp_path / "model.onnx", "legacy", 1)
-    quantize_dynamic(path, path, per_channel=per_channel, weight_type=codes)
+    # Without VNNI, ONNX Runtime's own sums saturate on signed weights of all eight bits.
+    seven_bits = codes == QuantType.QInt8
+    quantize_dynamic(
+        path, path, per_channel=per_channel, weight_type=codes, reduce_range=seven_bits
+    )
     assert {"MatMulInteger", "ConvInteger"} <= {node.op_type for node in onnx.load(path).graph.node}
     report = tw.check(path, noise().numpy(), max_length=40, **OPTIONS)
     assert report.ok and report.max_error < 5e-2, report

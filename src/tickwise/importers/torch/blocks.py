@@ -4,89 +4,82 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_buffer_registration_hook
 
 from tickwise.errors import Blocker, Error, refuse, unsupported
 from tickwise.importers.blocks import Blocks, one_block
 from tickwise.importers.torch import aten, blame
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.example import Example
+from tickwise.importers.torch.footprint import Footprint
 from tickwise.importers.torch.lower import lower
-from tickwise.importers.torch.rehearsal import Caches, rehearsal
+from tickwise.importers.torch.rehearsal import quietly
 from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir.model import Model
+from tickwise.torch_private import is_fake
 
 
 def import_blocks(model: Any, example: Example, blocks: Blocks) -> Model:
-    try:
-        is_module, single = isinstance(model, torch.nn.Module), one_block(example)
-        traced = Tracer(model).trace(single) if is_module else of_exported(model, single)
-    except Failed as failure:
-        raise failure.error from failure.error.__cause__
-    if is_module:
-        _refuse_other_state(model, traced, example)
+    is_module = isinstance(model, torch.nn.Module)
+    traced = _traced(model, example) if is_module else of_exported(model, one_block(example))
     block, written = lower(traced, None), traced.written
     inputs, outputs = len(example.tensors), len(block.outputs) - len(written)
     calls = blocks.calls(example, [""] * inputs, [""] * outputs)
     if calls.fed:
-        block = dataclasses.replace(
-            block, pack=tuple if outputs > len({*calls.fed.values()}) + 1 else None
-        )
+        returned = outputs - len({*calls.fed.values()})
+        block = dataclasses.replace(block, pack=tuple if returned > 1 else None)
     values = [*example.tensors, *(traced.weights[node.name][1] for node in written)]
     fed = {**calls.fed, **{inputs + at: outputs + at for at in range(len(written))}}
     starts = {at: aten.as_array(values[at]) for at in fed}
     return dataclasses.replace(calls, fed=fed).streamed(traced.name, block, starts)
 
 
-def _refuse_other_state(model: torch.nn.Module, traced: Capture, example: Example) -> None:
+def _traced(model: torch.nn.Module, example: Example) -> Capture:
     """A trace only shows the writes to buffers. Any other would be lost from call to call."""
-    known = {traced.weights[node.name][0] for node in traced.written}
-    inputs, caches = example.resized(example.total).tensors, Caches()
-    with rehearsal(model):
-        before = {name: (x, x.clone()) for name, x in _tensors(model).items()}
-        kinds = {type(module) for module in model.modules()}
-        own = (kind.forward for kind in kinds if blame.is_users(_file_of(kind.forward)))
-        caches.remember([*model.modules(), *kinds, *(f.__globals__ for f in own)], blame.is_users)
-        try:
-            model(*inputs)
-            after = _tensors(model)
-            changed = [
-                name
-                for name, x in after.items()
-                if name not in before or not _are_same(x, before[name][1])
-            ]
-            changed += caches.changed_names(ignoring=[*after.values()])
-        except Exception as cause:  # user code can raise anything
-            raise blame.failure(model, cause) from cause
-        finally:
-            caches.put_back()
-            for x, value in before.values():
-                if not _are_same(x, value):
-                    x.data = value if x.shape != value.shape else x.data.copy_(value)
-    if lost := [name for name in changed if name not in known]:
-        raise _lost(traced.name, lost[0])
+    state = _changed_by_a_call(model, example)
+    try:
+        # torch.export fails where a buffer becomes one of the trace's inputs itself.
+        with register_module_buffer_registration_hook(
+            lambda _, __, x: x.clone() if is_fake(x) else x
+        ):
+            traced = Tracer(model, state).trace(one_block(example))
+    except Failed as failure:
+        raise failure.error from failure.error.__cause__
+    if lost := state - {traced.weights[node.name][0] for node in traced.written}:
+        raise _lost(model, min(lost), "is written in a way that a trace does not show")
+    return traced
 
 
-def _file_of(function: Any) -> str:
-    return str(getattr(getattr(function, "__code__", None), "co_filename", torch.__file__))
+def _changed_by_a_call(model: torch.nn.Module, example: Example) -> set[str]:
+    """The names of those buffers and parameters. Any other change is refused."""
+    footprint = Footprint(model)
+    try:
+        with quietly():
+            model(*example.resized(example.total).tensors)
+        changed = footprint.changes()
+    except Exception as cause:  # user code can raise anything
+        raise blame.failure(model, cause) from cause
+    finally:
+        footprint.undo()
+    stored = {*dict(model.named_parameters()), *dict(model.named_buffers())}
+    for name, x in (each for each in footprint.tensors if each[0] in changed):
+        twins = (other for other, y in footprint.tensors if other != name and _share_memory(x, y))
+        if name in stored and (twin := next(twins, None)) is not None:
+            raise _lost(model, name, f"is written, and shares its memory with `{twin}`")
+    if others := [name for name in changed if name not in stored]:
+        raise _lost(model, others[0], "changes in a call, but is no buffer")
+    return set(changed)
 
 
-def _are_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    is_plain = a.layout == b.layout == torch.strided
+    return is_plain and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
 
-def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    plain = {
-        f"{path}.{name}".lstrip("."): x
-        for path, module in model.named_modules()
-        for name, x in vars(module).items()
-        if torch.is_tensor(x)
-    }
-    return {**plain, **dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
-def _lost(model: str, name: str) -> Error:
+def _lost(model: torch.nn.Module, name: str, why: str) -> Error:
     refusal = unsupported(
-        "changes something besides its buffers, which the next call could read",
-        "register it with `register_buffer` at its full size, or pass it in and out as `state`",
+        f"has state that a stream cannot carry: `{name}` {why}",
+        "give it a `register_buffer` of its own, at its full size, or pass it in and out as "
+        "`state`; if it is only filled once, call the model before you compile it",
     )
-    return refuse([Blocker(model, f"`{name}`", refusal)])
+    return refuse([Blocker(type(model).__name__, "in `forward`", refusal)])

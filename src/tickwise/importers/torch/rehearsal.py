@@ -57,7 +57,7 @@ def rehearsal(model: Any, is_short: bool = True) -> Iterator[None]:
             yield
     finally:
         for container, before in saved:
-            _put_back(container, before)
+            put_back(container, before)
 
 
 def _entries(container: Any) -> list[Any]:
@@ -65,7 +65,7 @@ def _entries(container: Any) -> list[Any]:
     return [*container, *container.values()] if is_mapping else [*container]
 
 
-def _put_back(container: Any, before: Any) -> None:
+def put_back(container: Any, before: Any) -> None:
     if [*map(id, _entries(container))] == [*map(id, _entries(before))]:
         return
     if isinstance(container, dict):
@@ -139,32 +139,12 @@ class Caches:
         for function, misses in self._memoised:
             if function.cache_info().misses > misses:
                 function.cache_clear()
-        now = self._now_and_before()
-        if any(_is_traced(x) for each, before in now for x in _gained(each, before)):
-            self.put_back()
-
-    def changed_names(self, ignoring: Iterable[Any]) -> list[str]:
-        """Of the entries that are new, or gone. Those in `ignoring` may replace others."""
-        names, allowed = [], set(map(id, ignoring))
-        for now, before in self._now_and_before():
-            if not isinstance(before, dict):
-                is_same = [*map(id, now)] == [*map(id, before)]
-                names += [f"a {type(now).__name__}"] * (not is_same)
-                continue
-            changed = {*now} ^ {*before}
-            changed |= {
-                k for k, x in now.items() if x is not before.get(k) and id(x) not in allowed
-            }
-            names += sorted(name for name in map(str, changed) if not name.startswith("__"))
-        return names
-
-    def _now_and_before(self) -> list[tuple[Any, Any]]:
-        pairs = [*self._containers, *((vars(kind), before) for kind, before in self._classes)]
-        return pairs + [([cell.cell_contents], [before]) for cell, before in self._cells]
-
-    def put_back(self) -> None:
+        now = [*self._containers, *((vars(kind), before) for kind, before in self._classes)]
+        now += [([cell.cell_contents], [before]) for cell, before in self._cells]
+        if not any(_is_traced(x) for each, before in now for x in _gained(each, before)):
+            return
         for container, before in self._containers:
-            _put_back(container, before)
+            put_back(container, before)
         for cell, before in self._cells:
             cell.cell_contents = before
         for kind, before in self._classes:

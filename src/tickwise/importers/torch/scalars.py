@@ -3,7 +3,7 @@
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -85,14 +85,20 @@ _MAKE_FROM_SIZES = ("zeros", "ones", "empty", "arange")
 
 
 @contextlib.contextmanager
-def following_scalars(model: torch.nn.Module, answers: Answers) -> Iterator[None]:
-    """The mode starts within the tracer's own, which would turn such sizes into unknowns first."""
+def following_scalars(
+    model: torch.nn.Module, answers: Answers, state: Container[str]
+) -> Iterator[None]:
+    """The mode starts within the tracer's own, which would turn such sizes into unknowns first.
+
+    The tensors named in `state` differ from call to call, so their values are not known.
+    """
     mode = _KnownScalars(answers)
     stored = [
         (module, name, value.item())
-        for module in model.modules()
+        for path, module in model.named_modules()
         for name, value in (*module.named_buffers(recurse=False), *vars(module).items())
         if isinstance(value, Tensor) and _is_scalar(value) and not value.is_meta
+        if f"{path}.{name}".lstrip(".") not in state
     ]
     with contextlib.ExitStack() as call:
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,9 @@ class Failed(Exception):
 
 
 class Tracer:
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.model, self.name = model, type(model).__name__
+    def __init__(self, model: torch.nn.Module, state: Container[str] = ()) -> None:
+        """`state` names the buffers that a stream carries from call to call."""
+        self.model, self.name, self._state = model, type(model).__name__, state
         self._namespaces: dict[int, dict[str, Any]] = {}  # in which builtins keep sizes symbolic
         self._forced: dict[Question, bool] = {}
 
@@ -113,7 +114,7 @@ class Tracer:
                         watch,
                         Substitutes(),
                         masks_taken_as_given(model),
-                        following_scalars(model, answers),
+                        following_scalars(model, answers, self._state),
                         shadowing(self._namespaces.values(), builtins.stand_ins()),
                         without_solving_guards(),
                     ):

@@ -26,9 +26,9 @@ def _with_separate_delays(x: Array, b: np.ndarray, a: np.ndarray) -> Array:
     def cell(item: Array, _: Array, *delays: Array) -> list[Array]:
         signal, later, old = p.cast(item, _DOUBLE), [], iter(delays)
         for forward, back in zip(b.tolist(), a.tolist(), strict=True):
-            y = signal * forward[0] + next(old)
+            y = p.scaled(signal, forward[0]) + next(old)
             for tap in range(1, len(forward)):
-                fed = signal * forward[tap]
+                fed = p.scaled(signal, forward[tap])
                 later.append((fed + next(old) if tap + 1 < len(forward) else fed) - y * back[tap])
             signal = y
         return [p.cast(signal, item.dtype), *later]

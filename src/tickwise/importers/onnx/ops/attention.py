@@ -48,7 +48,7 @@ def on_weights(call: Call) -> Any:
         case ("Where", [NanWeights(weights), np.ndarray() as zero, kept]) if kept is weights:
             if not zero.any():  # every frame sees at least itself, so no row is fully masked
                 return weights
-        case ("Mul" | "Div" | "Where", _):
+        case ("Mul" | "Div" | "Tanh" | "Where", _):
             return on_scores(call.op.lower(), *operands)
         case ("Max", [_, _]) | ("Clip", [_, _]):
             return on_scores("maximum", *operands)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import Refusal, not_streamable, unsupported
-from tickwise.ir import BOOL
+from tickwise.ir import BOOL, INDEX
 from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.broadcast import common_dtype
 from tickwise.ops.composites.elementwise import pointwise as p
@@ -154,6 +154,13 @@ def _on_bools(logical: Callable[..., Array]) -> Callable[..., Array]:
     return apply
 
 
+def _bitwise_and(x: Operand, mask: Operand) -> Array:
+    """Of integers, only the lowest bits can be kept."""
+    if type(mask) is int and 0 <= mask < 2**62 and not mask & (mask + 1):
+        return p.remainder(p.cast(x, INDEX), mask + 1)
+    return _on_bools(p.logical_and)(x, mask)
+
+
 def _sign(x: Array) -> Array:
     return x if x.dtype == BOOL else p.sub(p.cast(x > 0, x.dtype), p.cast(x < 0, x.dtype))
 
@@ -182,7 +189,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: p.ne(x, x),
     "isinf": lambda x: p.eq(p.absolute(p.as_float(x)), math.inf),
     "isfinite": lambda x: p.absolute(p.as_float(x)) < math.inf,
-    "bitwise_and __and__: self other": _on_bools(p.logical_and),
+    "bitwise_and __and__: self other": _bitwise_and,
     "bitwise_or __or__: self other": _on_bools(p.logical_or),
     "bitwise_xor __xor__: self other": _on_bools(p.logical_xor),
     "bitwise_not": _on_bools(p.logical_not),

@@ -266,4 +266,6 @@ def on_complex(op: str, lowering: Callable[..., Any], *arguments: Any) -> Any:
         return [Complex(a, b) if isinstance(a, Array) else a for a, b in pairs]
     if op in _TAKE_COMPLEX:
         return lowering(*arguments)
-    raise unsupported(f"uses `{op}` on complex numbers", "apply it to `.real` and `.imag`")
+    raise unsupported(
+        f"uses `{op}` on complex numbers", "write it out in terms of `.real` and `.imag`"
+    )
