@@ -72,7 +72,7 @@ def bench(
     Without --chunk, a push is a .tick file's own chunk, or the fewest frames that
     always give output.
     """
-    loaded = models.load(request)
+    loaded = models.load(request, reads_fixed=False)
     if isinstance(loaded, models.Source):
         loaded = dataclasses.replace(
             loaded, request=dataclasses.replace(request, chunk=request.chunk or 1)

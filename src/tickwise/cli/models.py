@@ -145,7 +145,7 @@ def _from_factory(request: Request) -> Source:
     )
 
 
-def _from_onnx(request: Request) -> Source:
+def _from_onnx(request: Request, reads_fixed: bool) -> Source:
     from tickwise.importers.onnx import deciding_inputs, declared_inputs
 
     path = Path(request.model)
@@ -160,10 +160,13 @@ def _from_onnx(request: Request) -> Source:
         for each, shape, dim in zip(declared, shapes, dims, strict=True)
     ]
     fixed = {port.name for port in ports if port.time_axis is None}
-    if fixed and not request.fixed:
-        for names in (x for x in deciding_inputs(path, **request.cut) if x and x <= fixed):
-            raise BadInput(f"`{min(names)}` picks a branch of {path}; give its value with --fixed")
-    example = _with_fixed([examples.filled(x.frame, x.dtype) for x in ports], ports, request)
+    deciding = deciding_inputs(path, **request.cut) if fixed else []
+    switches = {name for names in deciding if names <= fixed for name in names}
+    if switches and not request.fixed:
+        raise BadInput(f"`{min(switches)}` picks a branch of {path}; give its value with --fixed")
+    example = [examples.filled(x.frame, x.dtype) for x in ports]
+    if switches or reads_fixed:
+        example = _with_fixed(example, ports, request)
     for at, each in enumerate(every):
         if each not in declared:
             example.insert(at, np.zeros([n or 1 for n in each.shape or ()], each.dtype or FLOAT))
@@ -204,7 +207,8 @@ def _layout(
     return dims, [examples.declared_shape(each, dim, frames) for each, dim in pairs]
 
 
-def load(request: Request) -> Source | Saved:
+def load(request: Request, reads_fixed: bool = True) -> Source | Saved:
+    """A command that reads --fixed itself says so, since a pipe can be read only once."""
     suffix = Path(request.model).suffix.lower()
     if suffix == ".tick":
         _refuse(
@@ -221,4 +225,4 @@ def load(request: Request) -> Source | Saved:
             "out_time_dim",
         )
         return Saved(request)
-    return _from_onnx(request) if suffix == ".onnx" else _from_factory(request)
+    return _from_onnx(request, reads_fixed) if suffix == ".onnx" else _from_factory(request)

@@ -64,7 +64,7 @@ def _array_example(source: models.Source, array: npy.Array, name: str) -> models
 
 def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Program:
     """The first input shows the layout, if nothing else does."""
-    loaded = models.load(request)
+    loaded = models.load(request, reads_fixed=False)
     if isinstance(loaded, models.Source) and loaded.example is None:
         content = first.open(reading).content
         with inputs.naming(first.name):

@@ -19,7 +19,7 @@ import torch
 
 from tickwise.importers.torch.blame import is_users
 from tickwise.importers.torch.rehearsal import put_back
-from tickwise.torch_private import write_count
+from tickwise.torch_private import CONTENTS, write_count
 
 _CONTAINERS = (dict, list, set, collections.deque, bytearray)
 _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
@@ -119,7 +119,8 @@ class Footprint:
     def _note_entries(self, path: str, x: dict[Any, Any]) -> None:
         before = dict(x)
         # The hooks of torch's norms make a weight anew on each call, from these parameters.
-        sources = [name for name in x.get("_parameters", ()) if name.endswith(("_g", "_orig"))]
+        stored = (name for table in CONTENTS for name in x.get(table, ()))
+        sources = [name for name in stored if name.endswith(("_g", "_orig"))]
         harmless = {"__warningregistry__", *(name.rpartition("_")[0] for name in sources)}
 
         def changes() -> list[str]:
@@ -169,7 +170,7 @@ class Footprint:
 
 def _within(path: str, key: Any) -> str:
     """As in a module's `state_dict`."""
-    return path if key in ("_buffers", "_modules", "_parameters") else f"{path}.{key}".lstrip(".")
+    return path if key in CONTENTS else f"{path}.{key}".lstrip(".")
 
 
 def _is_users(module: Any) -> bool:
