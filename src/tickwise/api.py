@@ -55,7 +55,7 @@ def compile(
     max_length = frame_count("max_length", max_length)
     storage = weight_format(weights)
     with only_our_errors():
-        blocks = {"hop": hop, "state": state, "out_time_dim": out_time_dim}
+        blocks = {"hop": frame_count("hop", hop), "state": state, "out_time_dim": out_time_dim}
         imported = pipeline.to_model(
             model, example, time_dim, max_length, inputs, outputs, **blocks
         )

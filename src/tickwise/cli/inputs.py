@@ -18,7 +18,6 @@ import numpy as np
 from tickwise.cli import messages
 from tickwise.cli.formats import npy, pcm, table, wav
 from tickwise.cli.formats.signal import Signal, numbered, numbered_columns, size_of
-from tickwise.cli.messages import one_line
 from tickwise.cli.options import listed
 from tickwise.errors import BadInput, Error
 from tickwise.ir import FLOAT
@@ -245,7 +244,7 @@ def fitted(
 
 
 def names_of(ports: Sequence[Port]) -> str:
-    names = ", ".join(one_line(port.name) for port in ports)
+    names = ", ".join(messages.one_line(port.name) for port in ports)
     return f"{len(ports)} ({names:.200})" if ports else "none"
 
 

@@ -146,10 +146,10 @@ def _from_factory(request: Request) -> Source:
 
 
 def _from_onnx(request: Request, reads_fixed: bool) -> Source:
-    from tickwise.importers.onnx import deciding_inputs, declared_inputs
+    from tickwise.importers.onnx import described_inputs
 
     path = Path(request.model)
-    every = declared_inputs(path, **request.cut)
+    every, deciding = described_inputs(path, **request.cut)
     state = request.state_pairs([each.name for each in every])
     declared = [each for each in every if each.name not in (state or ())]
     dims, shapes = _layout(request, declared)
@@ -160,7 +160,6 @@ def _from_onnx(request: Request, reads_fixed: bool) -> Source:
         for each, shape, dim in zip(declared, shapes, dims, strict=True)
     ]
     fixed = {port.name for port in ports if port.time_axis is None}
-    deciding = deciding_inputs(path, **request.cut) if fixed else []
     switches = {name for names in deciding if names <= fixed for name in names}
     if switches and not request.fixed:
         raise BadInput(f"`{min(switches)}` picks a branch of {path}; give its value with --fixed")

@@ -24,7 +24,7 @@ _CHECKED_HOPS = 6
 
 @dataclass(frozen=True)
 class Blocks:
-    """These options of `tw.compile`."""
+    """These options of `tw.compile`, which has checked `hop`."""
 
     hop: int | None
     state: Mapping[Any, Any]
@@ -37,8 +37,6 @@ class Blocks:
             if dim is not None:
                 raise BadInput("`out_time_dim` is for a model that takes blocks; pass `hop` too")
             return None
-        if hop is not None and not (isinstance(hop, numbers.Integral) and int(hop) > 0):
-            raise BadInput(f"hop: expected a positive number of frames, got {hop!r}")
         if not isinstance(state, Mapping | None):
             raise BadInput(f"state: expected a dict from inputs to outputs, got {state!r}")
         if not isinstance(dim, numbers.Integral | None):

@@ -118,8 +118,12 @@ def input_spans(graph: Graph, timing: Timing) -> dict[Tensor, np.ndarray]:
 
 def receptive_field(graph: Graph, timing: Timing) -> int | None:
     spans = input_spans(graph, timing)
-    scans = (node for node in graph.nodes if isinstance(node.op, Scan) and node.op.axis == 0)
-    if any(node.outputs[0] in spans and node.op.attributes["carries"] for node in scans):
+    recurrences = (
+        node
+        for node in graph.nodes
+        if isinstance(node.op, Scan) and node.op.axis == 0 and node.op.carries
+    )
+    if any(node.outputs[0] in spans for node in recurrences):
         return None
     widths = [np.diff(spans[y], axis=0).max() for y in graph.outputs if y in spans]
     return math.ceil(max(widths, default=0))

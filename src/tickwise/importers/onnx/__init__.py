@@ -24,19 +24,12 @@ from tickwise.importers.onnx.walk import Walk
 from tickwise.ir.model import Model
 
 
-def declared_inputs(
+def described_inputs(
     path: str | os.PathLike[str], inputs: Names = None, outputs: Names = None
-) -> list[Declared]:
-    """What the file tells of each input that an example has to have."""
+) -> tuple[list[Declared], list[set[str]]]:
+    """What the file tells of each input that an example has to have, and which decide each `If`."""
     part = Part.of(dequantised(File.read(path)), inputs, outputs)
-    return [part.declared(name) for name in part.inputs]
-
-
-def deciding_inputs(
-    path: str | os.PathLike[str], inputs: Names = None, outputs: Names = None
-) -> list[set[str]]:
-    """For each `If`, the inputs whose values decide it."""
-    return deciders(Part.of(dequantised(File.read(path)), inputs, outputs))
+    return [part.declared(name) for name in part.inputs], deciders(part)
 
 
 def import_model(

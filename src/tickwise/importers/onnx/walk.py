@@ -57,7 +57,7 @@ class Walk:
             names = [places.plain(name) for name in part.inputs]
             arrays = self.assembly.add_inputs(names, example, _input_dtype)
             inputs = [Slot(x, True) for x in arrays]
-            for name, value in switches(part, example, self.fixed_inputs(calls)).items():
+            for name, value in switches(part, example, self.fixed_inputs()).items():
                 at = part.inputs.index(name)
                 inputs[at] = Slot(example.tensors[at])
                 self.assembly.builder.index_ranges[self.assembly.inputs[at]] = range(
@@ -92,7 +92,8 @@ class Walk:
         checked = part.example(example, time_dim)
         return cls(part, checked, max_length and max_length // checked.rates[0])
 
-    def fixed_inputs(self, calls: Calls | None) -> set[str]:
+    def fixed_inputs(self) -> set[str]:
+        calls = self.calls
         axes, state = (
             (calls.example.time_axes, calls.fed) if calls else (self.example.time_axes, {})
         )

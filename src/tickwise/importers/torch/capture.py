@@ -74,7 +74,9 @@ class Capture:
     @cached_property
     def written(self) -> dict[Node, Node]:
         """In a trace of one block, each stored tensor that it writes, with its new value."""
-        new = {spec.target: y for y, spec in self.results if not self.time_sizes}
+        if self.time_sizes:
+            return {}
+        new = {spec.target: y for y, spec in self.results}
         nodes = self.exported.graph.find_nodes(op="placeholder")
         names = {node: self.weights[node.name][0] for node in nodes if node.name in self.weights}
         return {node: new[name] for node, name in names.items() if name in new}
@@ -132,7 +134,8 @@ class Capture:
             return False
         stale = set(old)
         for node in steps[:-1]:
-            stale.update([node] * bool(stale.intersection(node.all_input_nodes)))
+            if stale.intersection(node.all_input_nodes):
+                stale.add(node)
         if any(user not in steps for node in stale for user in node.users if user in self.needed):
             return False
 

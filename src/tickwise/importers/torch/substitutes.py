@@ -230,8 +230,9 @@ def _fake_quantize_per_channel(
     if zero_point.is_floating_point():  # which torch rounds in another order
         limits = quant_min, quant_max
         return torch.fake_quantize_per_channel_affine(input, scale, zero_point, axis, *limits)
-    each = (x.view(-1, *[1] * (input.ndim - 1 - axis % input.ndim)) for x in (scale, zero_point))
-    return _fake_quantize_per_tensor(input, next(each), next(each), quant_min, quant_max)
+    shape = (-1, *[1] * (input.ndim - 1 - axis % input.ndim))
+    scale, zero_point = scale.view(shape), zero_point.view(shape)
+    return _fake_quantize_per_tensor(input, scale, zero_point, quant_min, quant_max)
 
 
 def _setitem(x: Tensor, index: Any, value: Any) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from tickwise.ir import FLOAT, INDEX, Length, Tensor, Window
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, lift, static, wrap
-from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.patterns import Pattern, read_pattern
 from tickwise.ops.composites.elementwise import pointwise as p
@@ -19,6 +18,7 @@ from tickwise.ops.composites.indexing.shapes import cat, expand, narrow
 from tickwise.ops.composites.products.linear import matmul
 from tickwise.ops.composites.products.reductions import softmax, total
 from tickwise.ops.composites.sliding.windows import filled, shifted, windows
+from tickwise.ops.primitives.base import producer
 from tickwise.ops.primitives.views import Expand
 
 
@@ -80,10 +80,9 @@ class _Blocks:
 
 def _unrepeated(x: Array) -> Array:
     """Where a model repeats each head for the queries that share it, a stream keeps it once."""
-    node = current().producers.get(x.tensor)
-    if node is None or not isinstance(node.op, Expand) or x.axes[-3][-1:] != (1,):
+    if (found := producer(x.tensor, Expand)) is None or x.axes[-3][-1:] != (1,):
         return x
-    (single,) = node.inputs
+    (single,) = found[1].inputs
     return wrap(single, x.axes) if single.frame == (1, *x.tensor.frame[1:]) else x
 
 
