@@ -100,7 +100,8 @@ def check(
         from tickwise.importers.onnx.oracle import offline
     else:
         from tickwise.importers.torch.oracle import offline  # type: ignore[assignment]
-    inputs, run, in_float64, precision = offline(model, example, options)
+    draws_noise = program._interface.model.draws_noise
+    inputs, run, in_float64, precision = offline(model, example, options, draws_noise)
     if tolerance is None and (storage := weight_format(options.get("weights", "exact"))):
         tolerance = max(storage.tolerance, precision.tolerance)
     return compare(program, inputs, run, in_float64, precision, frames=frames, tolerance=tolerance)
@@ -116,7 +117,11 @@ def compare(
     frames: int | None = None,
     tolerance: float | None = None,
 ) -> Report:
-    """`offline` gives the list of right outputs for inputs like the example, to `precision`."""
+    """`offline` gives the list of right outputs for inputs like the example, to `precision`.
+
+    Its noise must be frozen.
+    """
+    draws_noise, program = program._interface.model.draws_noise, program._with_frozen_noise
     trials = _Trials(program, inputs, offline)
     judge = _Judge(
         program._interface.model,
@@ -140,6 +145,8 @@ def compare(
             + trials.rejection
         )
     warnings = [*judge.warnings(), *trials.warnings]
+    if draws_noise:
+        warnings.append("the model draws noise, so both sides were given a constant in its place")
     return Report(judge.max_error, tuple(lengths), tuple(judge.failures), warnings)
 
 

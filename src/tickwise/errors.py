@@ -32,6 +32,8 @@ class OutOfMemory(Error, MemoryError):
 class Refusal(Exception):
     """Why one op cannot be lowered. The importer adds the place and reports all at once."""
 
+    is_doubtful = False  # whether a causal model may well be written that way
+
     def __init__(self, kind: type[Error], reason: str, fix: str) -> None:
         super().__init__(f"{reason}. Fix: {fix}")
         self.kind, self.reason, self.fix = kind, reason, fix
@@ -39,6 +41,12 @@ class Refusal(Exception):
 
 def not_streamable(reason: str, fix: str) -> Refusal:
     return Refusal(NotStreamable, reason, fix)
+
+
+def doubtful(reason: str, fix: str) -> Refusal:
+    refusal = not_streamable(reason, fix)
+    refusal.is_doubtful = True
+    return refusal
 
 
 def unsupported(reason: str, fix: str) -> Refusal:

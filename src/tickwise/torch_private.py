@@ -5,6 +5,8 @@ Nothing here may add a guard to a trace, which would then be blamed on this file
 
 import contextlib
 import functools
+import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 ConvBase = nn.modules.conv._ConvNd
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
 plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 tensor_without_memory = Tensor._make_wrapper_subclass
@@ -117,6 +120,35 @@ def without_solving_guards() -> contextlib.AbstractContextManager[Any]:
     from torch.fx.experimental.symbolic_shapes import DimConstraints
 
     return mock.patch.object(DimConstraints, "solve", lambda _: None)
+
+
+def choosing_lines(choose: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Which frames of the stack a node remembers. Export itself only keeps those of `forward`."""
+    return mock.patch.object(
+        torch.fx.proxy.TracerBase, "_filter_traceback_frames", lambda _, stack: choose(stack)
+    )
+
+
+@contextlib.contextmanager
+def replacing_scans(scan: Callable[..., Any], associative: Callable[..., Any]) -> Iterator[None]:
+    """By `scan(step, firsts, sequences)` and `associative(combine, sequences)`, along axis 0.
+
+    `step` takes tensors one by one, and `combine` takes two lists of them and returns one.
+    """
+    from torch.utils._pytree import tree_leaves
+
+    def in_turn(operator: Any, sequences: Any, **_: Any) -> Any:
+        spec, function = operator.keywords["spec"], operator.keywords["combine_fn"]
+        function = inspect.getclosurevars(function).nonlocals["func"]  # from within `vmap`
+        return associative(lambda *xs: tree_leaves(function(*map(spec.unflatten, xs))), sequences)
+
+    package = "torch._higher_order_ops"
+    modules = [importlib.import_module(f"{package}.{n}") for n in ("scan", "associative_scan")]
+    with (
+        mock.patch.object(modules[0], "_maybe_compile_and_run_fn", lambda _, *given: scan(*given)),
+        mock.patch.object(modules[1], "generic_associative_scan", in_turn),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -357,3 +357,36 @@ def test_a_signal_during_a_job_with_progress_spares_the_output(saved, tmp_path, 
         assert process.wait(60) == -number and b"Traceback" not in seen
     os.close(screen)
     assert Path("out.npy").read_text() == "precious" and not list(tmp_path.glob(".tickwise-*"))
+
+
+ECHO = """
+import torch
+
+class Echo(torch.nn.Module):
+    def forward(self, mic, far):
+        return mic - far.repeat_interleave(2, -1)
+
+def make():
+    return Echo(), (torch.zeros(1, 1, 40), torch.zeros(1, 1, 20))
+"""
+
+
+def test_each_streamed_input_takes_its_own_file(tickwise):
+    Path("echo.py").write_text(ECHO)
+    mic, far = np.random.default_rng(0).uniform(-1, 1, (2, 150_000)).astype(np.float32)
+    for name, x, rate in ("mic", mic, 8000), ("far", far[:75_000], 4000), ("cut", far[:9], 4000):
+        soundfile.write(f"{name}.wav", x, rate, "FLOAT")
+    for given in "mic.wav --input far=far.wav", "--input far=far.wav --input mic=mic.wav":
+        assert tickwise(f"run echo.py:make {given} -o out.wav").status == 0
+        y, rate = soundfile.read("out.wav", dtype="float32")
+        assert rate == 8000 and np.array_equal(y, mic - far[:75_000].repeat(2))
+    for given, message in {
+        "mic.wav": "has 2 (mic, far), but got 1",
+        "mic.wav --input near=far.wav": "expected NAME=FILE",
+        "mic.wav --input far=mic.wav": "expected 4000 Hz",
+        "mic.wav --input far=cut.wav": "cut.wav: it ends after 9 frames",
+    }.items():
+        result = tickwise(f"run echo.py:make {given} -o other.wav")
+        assert result.status and message in result.err and not Path("other.wav").exists()
+    assert tickwise("run echo.py:make mic.wav --input far=cut.wav -o out.wav --pad").status == 0
+    assert np.array_equal(soundfile.read("out.wav", dtype="float32")[0][18:], mic[18:])

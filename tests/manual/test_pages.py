@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.manual import blocks
 from tests.support.paths import ROOT
@@ -29,8 +30,8 @@ def test_examples_run(page):
 
 
 def test_the_op_list_is_current():
-    own = {"pool", "program", "recurrent", "recursive_filter"}  # stand-ins that only capture uses
-    names = {name.split(".")[0] for name in ATEN if not name.startswith("_")} - own
+    names = {name.split(".")[0] for name in ATEN if not name.startswith("_")}
+    names = {name for name in names if hasattr(torch.ops.aten, name)}  # without capture's own
     assert blocks("docs/ops.md", "text")[0].split() == sorted(names)
 
 

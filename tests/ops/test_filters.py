@@ -64,3 +64,23 @@ def test_the_gradient_of_the_signal():
 def test_wrong_arguments(call, message):
     with pytest.raises(tw.BadInput, match=message):
         call(torch.ones(4))
+
+
+def test_the_op_behind_torchaudios_lfilter_streams():
+    """A stand-in with that op's name and meaning, since torchaudio is no dependency."""
+
+    def loop(x, flipped, padded):
+        for channel, row in enumerate(flipped.numpy()):
+            y = signal.lfilter([1], row[::-1], x[:, channel].numpy())
+            padded[:, channel, len(row) - 1 :] = torch.from_numpy(y)
+
+    def lfilter(x, a):
+        padded = torch.zeros(2, 2, x.shape[2] + 2)
+        torch.ops.torchaudio._lfilter_core_loop(x, a.flip(1), padded)
+        return padded[:, :, 2:].clamp(-1, 1)
+
+    library = torch.library.Library("torchaudio", "FRAGMENT")
+    library.define("_lfilter_core_loop(Tensor x, Tensor a, Tensor(a!) padded) -> ()")
+    library.impl("_lfilter_core_loop", loop, "CPU")
+    a = torch.tensor([[1, -0.5, 0.2], [1, 0.3, 0]])
+    assert_streams(Apply(lfilter, a), torch.randn(2, 2, 50) / 4, lengths=[1])

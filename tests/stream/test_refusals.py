@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -57,8 +58,6 @@ NOT_STREAMABLE = {
     "unbounded attention": (lambda x: attend(x, is_causal=True), "max_length"),
     "gram matrix": (lambda x: x @ x.mT, "sums over all time"),
     "similarity matrix": (lambda x: x.mT @ x, "every other frame"),
-    "noise": (lambda x: x + torch.randn_like(x), "random numbers.*another input"),
-    "constant noise": (lambda x: x + torch.randn(4, 1), "random numbers"),
 }
 
 
@@ -124,7 +123,7 @@ def test_train_mode_is_accepted_where_it_does_not_matter():
 
 
 def loop_over_time(x):
-    return torch.stack([x[..., t] * t for t in range(x.shape[-1])], -1)
+    return torch.stack([x[..., t] * t for t in np.arange(x.shape[-1].__index__())], -1)
 
 
 def pad_if_odd(x):
@@ -147,7 +146,6 @@ def branch_on_data(x):
         (loop_over_time, "froze it at .*range"),
         (lambda x: x * math.sqrt(int(x.shape[-1])), "froze"),
         (lambda x: x + torch.ones(24), "froze"),
-        (lambda x: x[..., : len(range(x.shape[-1] // 5)) * 5], "froze|another path"),
         (pad_if_odd, "another path for 25 frames.*% 2"),
         (louder_if_long, "another path for 501 frames.*> 500"),
         (branch_on_data, r"tensor's values at .*abs\(\).max.*torch.where"),
@@ -186,3 +184,22 @@ def test_a_branch_for_short_inputs_makes_short_streams_an_error():
 def test_wrong_options_are_bad_input(options):
     with pytest.raises(tw.BadInput):
         tw.compile(nn.ReLU(), X, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_torchs_own_files_are_named_with_a_way_out(tmp_path):
+    scripted = torch.jit.script(layer := nn.Conv1d(4, 1, 3))
+    for model in scripted, nn.Sequential(scripted):
+        with pytest.raises(tw.CaptureError, match=r"is a TorchScript module.*torch.onnx.export"):
+            tw.compile(model, X)
+    for kind, save in {
+        "a TorchScript file": scripted.save,
+        "a PyTorch checkpoint": lambda path: torch.save(layer.state_dict(), path),
+        "an exported program": lambda path: torch.export.save(
+            torch.export.export(layer, (X,)), path
+        ),
+    }.items():
+        save(path := str(tmp_path / "model.pt2"))
+        for read in tw.load, lambda path: tw.compile(path, X):
+            with pytest.raises(tw.BadInput, match=f"it is {kind}. Fix: "):
+                read(path)

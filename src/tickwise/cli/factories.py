@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import operator
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tickwise import torch_files
 from tickwise.errors import BadInput
 from tickwise.ir.model import leaves
 
@@ -37,6 +39,8 @@ def _import(location: str) -> ModuleType:
 
 def call(spec: str) -> tuple[Any, Any]:
     """The model, and its example or None."""
+    if os.path.isfile(spec) and (other := torch_files.described(spec)):
+        raise BadInput(f"cannot use {spec}: {other}.")
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise BadInput(

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from tickwise.cli import inputs, messages, outputs, plot
+from tickwise.cli import feeds, inputs, messages, outputs, plot
 from tickwise.cli.formats.signal import Product, Signal, Write, numbered
 from tickwise.errors import BadInput, Error
 from tickwise.ir.model import leaves
@@ -33,6 +33,8 @@ class Plan:
 
     program: Program
     fixed: Sequence[np.ndarray]
+    seed: int | None
+    files: Sequence[str | None]  # for each streamed input; None where a job brings its own
     reading: inputs.Reading
     destination: outputs.Destination
     encoding: str | None
@@ -43,16 +45,16 @@ class Plan:
 
     @functools.cached_property
     def ratios(self) -> list[Fraction]:
-        """Each output's frames per input frame."""
+        """Each output's frames per frame of a job's own input."""
         step = self.program._interface.machine
-        return [Fraction(y.rows, step.inputs[0].rows) for y in step.step.outputs]
+        return [Fraction(y.rows, step.inputs[self.files.index(None)].rows) for y in step.outputs]
 
     @functools.cached_property
     def block_frames(self) -> int:
         interface = self.program._interface
         pairs = zip(
             (*interface.streamed, *interface.model.outputs),
-            (Fraction(1), *self.ratios),
+            (*[Fraction(1)] * len(self.files), *self.ratios),
             strict=True,
         )
         return max(1, _BLOCK_ELEMENTS // max(math.prod(p.frame) * ratio for p, ratio in pairs))
@@ -74,12 +76,26 @@ class Job:
         return self.input
 
     def start(self, plan: Plan) -> Signal:
+        """Returns its own signal, which has the name and the format that the results get."""
         self._plan, self._interface = plan, plan.program._interface
-        content, port = self.open(plan.reading).content, self._interface.streamed[0]
-        with inputs.naming(self.name):
-            rate = plan.program._sample_rate
-            self._signal = inputs.fitted(content, plan.reading, port, rate, self.name)
-        self._blocks = self._padded(self._signal.blocks(plan.block_frames))
+        self._own, rates = plan.files.index(None), self._interface.machine.input_rates
+        self._feeds: list[feeds.Feed] = []
+        signals, known = [], plan.program._sample_rate
+        for name, port, rate in zip(plan.files, self._interface.streamed, rates, strict=True):
+            job = self if name is None else Job(name, self.stack)
+            channels = plan.reading.channels or (plan.reading.raw and math.prod(port.frame)) or None
+            reading = replace(plan.reading, channels=channels)
+            content = job.open(reading).content
+            with inputs.naming(job.name):
+                wanted = known and known * rate / rates[0]
+                signals.append(signal := inputs.fitted(content, reading, port, wanted, job.name))
+            known = known or (signal.rate and signal.rate * rates[0] / rate)
+            blocks, empty = (
+                signal.blocks(plan.block_frames),
+                np.zeros((0, signal.channels), port.dtype),
+            )
+            self._feeds.append(feeds.Feed(job.name, rate, blocks, empty))
+        self._signal, self._blocks = signals[self._own], self._padded()
         self._writers = list(self._open_outputs(self._signal))
         self._outlines = self.stack.enter_context(self._plotting(self._signal))
         return self._signal
@@ -113,38 +129,45 @@ class Job:
             yield outlines
             plot.draw(file, path, outlines, "seconds" if signal.rate else "input frames")
 
-    def next_chunk(self) -> np.ndarray | None:
+    def next_chunks(self) -> list[np.ndarray] | None:
         """Checked, so that a wrong one is this input's failure and not the whole pool's."""
-        port, limit = self._interface.streamed[0], self._interface.model.limit
+        every, limit = self._interface.streamed, self._interface.model.limit
         with inputs.naming(self.name):
-            if (block := next(self._blocks, None)) is None:
+            if (blocks := next(self._blocks, None)) is None:
                 return None
-            self.frames += len(block)
-            if limit is not None and self.frames > limit.total:
-                raise BadInput(f"the model takes at most {limit.total:,} frames: {limit.cause}")
-            ports.check_values(port, block)
+            self.frames += len(blocks[self._own])
+            if limit is not None and self.frames > (most := limit.total * self._rate):
+                raise BadInput(f"the model takes at most {most:,} frames: {limit.cause}")
+        for feed, port, block in zip(self._feeds, every, blocks, strict=True):
+            with inputs.naming(feed.name):
+                ports.check_values(port, block)
         for outline in self._outlines[:1]:
-            outline.add(block)
-        return np.moveaxis(block.reshape(len(block), *port.frame), 0, port.time_axis or 0)
+            outline.add(blocks[self._own])
+        return [
+            np.moveaxis(block.reshape(len(block), *port.frame), 0, port.time_axis or 0)
+            for port, block in zip(every, blocks, strict=True)
+        ]
 
-    def _padded(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    @property
+    def _rate(self) -> int:
+        return self._feeds[self._own].rate
+
+    def _padded(self) -> Iterator[list[np.ndarray]]:
         """Then the zeros that `--pad` allows, if the model takes only some lengths."""
-        yield from blocks
-        if not self.frames:
-            raise BadInput("it holds no frames")
-        needs = self._interface.model.requirements
-        if (unmet := next((need for need in needs if not need.holds(self.frames)), None)) is None:
+        yield from feeds.side_by_side(self._feeds, self._plan.pad)
+        needs, units = self._interface.model.requirements, self.frames // self._rate
+        if (unmet := next((need for need in needs if not need.holds(units)), None)) is None:
             return
-        later = range(self.frames, self.frames + _MOST_PADDING)
+        later = range(units, units + _MOST_PADDING)
         total = next((total for total in later if all(need.holds(total) for need in needs)), None)
         if total is None or not self._plan.pad:
-            fix = "" if total is None else f"; --pad adds {total - self.frames:,} of silence"
+            fix = (
+                "" if total is None else f"; --pad adds {(total - units) * self._rate:,} of silence"
+            )
             raise BadInput(
                 f"it has {self.frames:,} frames, but {unmet.source} needs {unmet.need}{fix}"
             )
-        yield np.zeros(
-            (total - self.frames, self._signal.channels), self._interface.streamed[0].dtype
-        )
+        yield [feed.take(total - units) for feed in self._feeds]
 
     def write(self, result: Any) -> None:
         results = zip(self._interface.model.outputs, leaves(result), strict=True)
@@ -171,12 +194,12 @@ class _Alone:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def open(self, *fixed: np.ndarray) -> int:
-        self._stream = self._program.stream(*fixed)
+    def open(self, *fixed: np.ndarray, seed: int | None) -> int:
+        self._stream = self._program.stream(*fixed, seed=seed)
         return 0
 
-    def push(self, ids: Sequence[int], chunks: Sequence[np.ndarray]) -> list[Any]:
-        return [self._stream.push(chunk) for chunk in chunks]
+    def push(self, ids: Sequence[int], *chunks: Sequence[np.ndarray]) -> list[Any]:
+        return [self._stream.push(*each) for each in zip(*chunks, strict=True)]
 
     def reset(self, id: int) -> None:
         self._stream.reset()
@@ -220,19 +243,21 @@ class _Runner:
         for job in itertools.islice(self._waiting, _MOST_OPEN_INPUTS - len(self.active)):
             with self._attempt(job):
                 self._compare_columns(job.name, job.start(self._plan))
-                job.stream = self._pool.open(*self._plan.fixed)
+                job.stream = self._pool.open(*self._plan.fixed, seed=self._plan.seed)
                 self.active[job.stream] = job
         chunks = {}
         for stream, job in list(self.active.items()):
             with self._attempt(job):
-                if (chunk := job.next_chunk()) is not None:
+                if (chunk := job.next_chunks()) is not None:
                     chunks[stream] = chunk
                     continue
                 del self.active[stream]
                 job.write(self._pool.close(stream))
                 job.stack.close()
                 self.ended += 1
-        results = self._pool.push(list(chunks), list(chunks.values()))
+        results = (
+            self._pool.push(list(chunks), *zip(*chunks.values(), strict=True)) if chunks else []
+        )
         for stream, result in zip(chunks, results, strict=True):
             with self._attempt(job := self.active[stream]):
                 job.write(result)

@@ -85,7 +85,10 @@ class Saved:
         tensors = _with_fixed(examples.of(program), ports, self.request)
         example = Example.along(tensors, [port.time_axis for port in ports])
         return checking.compare(
-            program, example, lambda inputs: leaves(program(*inputs)), frames=frames
+            program,
+            example,
+            lambda inputs: leaves(program._with_frozen_noise(*inputs)),
+            frames=frames,
         )
 
 

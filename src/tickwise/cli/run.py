@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import typer
 
-from tickwise.cli import examples, factories, inputs, jobs, messages, models, outputs, plot
+from tickwise.cli import examples, factories, feeds, inputs, jobs, messages, models, outputs, plot
 from tickwise.cli.formats import npy, pcm, table
 from tickwise.cli.formats.signal import Signal
 from tickwise.cli.options import Request, listed, positive, taking_a_model
@@ -62,24 +62,17 @@ def _array_example(source: models.Source, array: npy.Array, name: str) -> models
     return dataclasses.replace(source, example=example)
 
 
-def _program(request: Request, first: jobs.Job, reading: inputs.Reading) -> Program:
+def _program(request: Request, first: jobs.Job | None, reading: inputs.Reading) -> Program:
     """The first input shows the layout, if nothing else does."""
     loaded = models.load(request, reads_fixed=False)
-    if isinstance(loaded, models.Source) and loaded.example is None:
+    if isinstance(loaded, models.Source) and loaded.example is None and first:
         content = first.open(reading).content
         with inputs.naming(first.name):
             if isinstance(content, npy.Array):
                 loaded = _array_example(loaded, content, inputs.shown(first.name))
             elif not isinstance(loaded.model, Path):
                 loaded = _signal_example(loaded, inputs.selected(content, reading))
-    program = loaded.program()
-    if len(takes := program._interface.streamed) != 1:
-        raise BadInput(
-            f"`run` takes a model with one streamed input; this one has "
-            f"{inputs.names_of(takes)}. Wrap it in a module that splits one input's channels, or "
-            "use it from Python"
-        )
-    return program
+    return loaded.program()
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -97,10 +90,6 @@ def _check_names(names: Sequence[str]) -> None:
 @taking_a_model
 def run(
     request: Request,
-    names: Annotated[
-        list[str],
-        typer.Argument(metavar="INPUT...", help="Audio, .npy or CSV; - for stdin."),
-    ],
     output: Annotated[
         str,
         typer.Option(
@@ -110,6 +99,14 @@ def run(
             help="A .wav, .npy, .csv or .raw file; a folder; or - for stdout.",
         ),
     ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT...", help="Audio, .npy or CSV; - for stdin."),
+    ] = None,
+    named: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=FILE", help="For one of several streamed inputs."),
+    ] = None,
     to: Annotated[
         outputs.Format | None, typer.Option(help="The output's format, if its name does not tell.")
     ] = None,
@@ -148,39 +145,49 @@ def run(
     skip_rows: Annotated[
         int | None, typer.Option(min=0, max=10**9, help="Lines to pass over at the start of CSV.")
     ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**64 - 1, help="Of the noise that the model draws.")
+    ] = None,
     threads: Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="For several inputs.")] = 1,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
     """Stream files or a pipe through a model. Several inputs are computed together."""
+    names, named = arguments or [], named or []
+    if not (names or named):
+        raise typer.BadParameter("it is missing", param_hint="INPUT")
+    if named and len(names) > 1:
+        raise typer.BadParameter("it goes with one INPUT at most", param_hint="--input")
     if channels and not raw:
         raise typer.BadParameter("it describes --raw input", param_hint="--channels")
     if picture is not None and len(names) > 1:
         raise typer.BadParameter("it draws one input at a time", param_hint="--plot")
-    destination = outputs.Destination.of(output, to, len(names))
+    destination = outputs.Destination.of(output, to, len(names) or 1)
     _check_names(names)
     if picture is not None:
         plot.check_possible(picture)
     dialect = table.Dialect(listed(columns, "--columns"), decimal, skip_rows)
     reading = inputs.Reading(dialect, raw, channels, input_rate, mono, resample)
-    first = jobs.Job(names[0])
+    first = jobs.Job(names[0] if names else "")
     with first.stack:
         if len(names) == 1 and not raw:  # a wrong file should not have to wait for the model
             first.open(reading)
-        program = _program(request, first, reading)
-        if raw and not channels:
-            if mono or columns:
-                raise BadInput("with --raw, --mono and --columns need --channels")
-            reading = dataclasses.replace(
-                reading, channels=math.prod(program._interface.streamed[0].frame)
-            )
+        program = _program(request, None if named else first, reading)
+        files = feeds.assigned(program._interface.streamed, named, bool(names))
+        if [*names, *files].count("-") > 1:
+            raise BadInput("only one input can be stdin")
+        if not names:
+            first.name, files[0] = files[0] or "", None
+        if raw and not channels and (mono or columns):
+            raise BadInput("with --raw, --mono and --columns need --channels")
         constants = inputs.all_fixed(program._interface.model.inputs, request.fixed)
         if destination.is_folder:
             os.makedirs(destination.path, exist_ok=True)
         protected = frozenset(
-            os.path.realpath(name) for name in (request.model, *names) if os.path.isfile(name)
+            os.path.realpath(name)
+            for name in (request.model, first.name, *names, *files)
+            if name and os.path.isfile(name)
         )
-        plan = jobs.Plan(
-            program, constants, reading, destination, encoding, header, pad, picture, protected
-        )
+        writing = destination, encoding, header, pad, picture, protected
+        plan = jobs.Plan(program, constants, seed, files, reading, *writing)
         if jobs.run_all(plan, first, names[1:], threads, quiet):
             raise typer.Exit(1)

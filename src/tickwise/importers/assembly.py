@@ -1,7 +1,7 @@
 """What every importer does around its walk: inputs, blockers, outputs and the finished model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tickwise.ops.builder import Builder
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.elementwise.complex import complex_port, is_complex
+from tickwise.ops.composites.spectral.convolution import Spectrum, over_all_time
 
 
 class Unknown:
@@ -77,6 +78,8 @@ class Assembly:
         self.builder.source = "output"
         if isinstance(y, Scores | PairMask):
             raise two_time_axes()
+        if isinstance(y, Spectrum):
+            raise over_all_time()
         if is_complex(y):
             raise complex_port()
         is_one_block = all(x.frames is None for x in self.inputs)
@@ -96,8 +99,11 @@ class Assembly:
         if not self._outputs:
             raise refuse([Blocker(self.name, "its result", _no_time("returns no tensor"))])
         builder, ranges = self.builder, self.builder.index_ranges
+        graph = builder.graph(self.inputs, [y for _, y, _ in self._outputs])
+        if builder.seed in graph.readers():
+            graph = replace(graph, inputs=(*graph.inputs, builder.seed))
         return Model(
-            builder.graph(self.inputs, [y for _, y, _ in self._outputs]),
+            graph,
             tuple(Port(n, x.frame, x.dtype, axis, ranges.get(x)) for n, x, axis in self._inputs),
             tuple(Port(n, y.frame, y.dtype, axis) for n, y, axis in self._outputs),
             tuple(builder.requirements.values()),

@@ -17,6 +17,7 @@ from tickwise.ir.model import Model
 from tickwise.ops import primitives
 from tickwise.ops.array import from_order
 from tickwise.ops.builder import Builder
+from tickwise.ops.composites import noise
 
 _Example = TypeVar("_Example", bound=Example)
 _CHECKED_HOPS = 6
@@ -163,6 +164,9 @@ class Calls:
                 )
                 sequences.append(last)
                 items.append(Tensor(None, last.frame, last.dtype))
+            if block.draws_noise:
+                sequences.append(noise.new_seeds(count).in_order())
+                items.append(graph.inputs[-1])
             body = Graph(
                 (*items, *(graph.inputs[at] for at in (*self.fed, *fixed))),
                 rest.nodes,

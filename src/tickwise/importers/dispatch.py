@@ -7,6 +7,7 @@ from typing import Any
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores, on_scores
 from tickwise.ops.composites.indexing.shapes import FirstFrames, on_first_frames
+from tickwise.ops.composites.spectral.convolution import Spectrum, on_spectra
 
 
 def held_back_lowering(name: str, operands: Iterable[Any]) -> Callable[..., Any] | None:
@@ -16,4 +17,6 @@ def held_back_lowering(name: str, operands: Iterable[Any]) -> Callable[..., Any]
         return functools.partial(on_first_frames, name)
     if any(isinstance(value, Scores | PairMask) for value in values):
         return functools.partial(on_scores, name)
+    if any(isinstance(value, Spectrum) for value in values):
+        return functools.partial(on_spectra, name)
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tickwise.ir.dtypes import INDEX
 from tickwise.ir.graph import Graph
 from tickwise.ir.length import Size, value_at
 from tickwise.ir.storage import FLOAT32
@@ -25,6 +26,9 @@ class Port:
         if self.time_axis is None:
             return self.frame
         return (*self.frame[: self.time_axis], frames, *self.frame[self.time_axis :])
+
+
+SEED = Port("seed", (), INDEX, None)
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,17 @@ class Model:
     pack: Callable[[Sequence[Any]], Any] | None  # rebuilds nested outputs; None for a bare tensor
     turning_points: tuple[int, ...] = ()  # values of T just beyond each guard; not stored in files
 
+    @property
+    def draws_noise(self) -> bool:
+        """The graph then has the seed as a last input, which the offline model lacks."""
+        return len(self.graph.inputs) > len(self.inputs)
+
+    @property
+    def all_inputs(self) -> tuple[Port, ...]:
+        return (*self.inputs, *[SEED] * self.draws_noise)
+
     def __str__(self) -> str:
-        ports = [("takes", x) for x in self.inputs] + [("gives", y) for y in self.outputs]
+        ports = [("takes", x) for x in self.all_inputs] + [("gives", y) for y in self.outputs]
         lines = [
             f"{verb} {p.name}: {p.dtype}[{', '.join(map(str, p.shape('time')))}]"
             for verb, p in ports

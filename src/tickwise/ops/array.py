@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.errors import Refusal, doubtful, not_streamable, unsupported
 from tickwise.ir import Length, Size, Tensor, Window
 from tickwise.ops import primitives
 from tickwise.ops.builder import current, weight
@@ -215,9 +215,7 @@ def known_value(value: Operand, what: str) -> np.ndarray:
 
 def static(sizes: Sequence[Size]) -> list[int]:
     if any(isinstance(size, Length) for size in sizes):
-        raise not_streamable(
-            "needs a size that depends on the input's length", "use a constant size"
-        )
+        raise doubtful("needs a size that depends on the input's length", "use a constant size")
     return [size for size in sizes if isinstance(size, int)]
 
 

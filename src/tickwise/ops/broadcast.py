@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tickwise.errors import CaptureError, Refusal, not_streamable
+from tickwise.errors import CaptureError, Refusal, doubtful
 from tickwise.ir import BOOL, FLOAT, INDEX, Length, Size, Tensor
 from tickwise.ops.array import Array, Axes, Operand
 
@@ -28,7 +28,7 @@ def common_dtype(operands: Sequence[Operand]) -> np.dtype[Any]:
 
 
 def two_time_axes() -> Refusal:
-    return not_streamable(
+    return doubtful(
         "relates every frame to every other frame",
         "use attention with a causal or sliding-window mask, or a window from `unfold`",
     )

@@ -7,11 +7,12 @@ import contextvars
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from tickwise.errors import not_streamable
-from tickwise.ir import Graph, Length, Node, Size, Tensor, constant, length
+from tickwise.ir import INDEX, Graph, Length, Node, Size, Tensor, constant, length
 from tickwise.ir.graph import Op
 from tickwise.ir.model import Limit, Requirement
 
@@ -28,6 +29,9 @@ class Builder:
     limit: Limit | None = None
     remembers_all: bool = False
     index_ranges: dict[Tensor, range] = field(default_factory=dict)
+    seed: Tensor = field(default_factory=lambda: Tensor(None, (), INDEX))  # an input, if it is read
+    draws: int = 0  # of noise, so far
+    rounds: Any = None  # a `composites.loops.Rounds`, while a step of a loop over time is built
     _known: dict[Hashable, Tensor] = field(default_factory=dict)
     _names: dict[int, tuple[weakref.ref[np.ndarray], str]] = field(default_factory=dict)
 

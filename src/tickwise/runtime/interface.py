@@ -1,5 +1,7 @@
 """A compiled model's inputs, outputs and accepted lengths, shared by streams and pools."""
 
+import numbers
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import BadInput
-from tickwise.ir.model import Model, Port
+from tickwise.ir.model import SEED, Model, Port
 from tickwise.runtime import ports
 from tickwise.runtime.fingerprint import fingerprint
 from tickwise.runtime.ports import Flavour
@@ -38,9 +40,21 @@ class Interface:
     def state_form(self) -> StateForm:
         return StateForm(self.model, self.machine)
 
+    def seeded(self, given: Sequence[Any], seed: Any) -> list[Any]:
+        """The caller's fixed inputs, and the seed if the model draws noise."""
+        ports.check_count(
+            "fixed input", [x for x in self.model.inputs if x.time_axis is None], given
+        )
+        if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
+            raise BadInput(f"seed: expected an int from 0 to 2**64 - 1, got {seed!r:.40}")
+        if not self.model.draws_noise:
+            return [*given]
+        bits = secrets.randbits(64) if seed is None else int(seed)
+        return [*given, np.array(bits, np.uint64).view(SEED.dtype)]
+
     def fixed_inputs(self, given: Sequence[Any]) -> list[Any]:
-        """Checked copies, which the caller can no longer change."""
-        fixed = [port for port in self.model.inputs if port.time_axis is None]
+        """Checked copies, which the caller can no longer change. The seed is among them."""
+        fixed = [port for port in self.model.all_inputs if port.time_axis is None]
         ports.check_count("fixed input", fixed, given)
         for port, x in zip(fixed, given, strict=True):
             ports.check(port, x)

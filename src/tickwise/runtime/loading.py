@@ -3,6 +3,7 @@
 import os
 from typing import Any, Literal
 
+from tickwise import torch_files
 from tickwise.errors import BadInput, Error, OutOfMemory, Unsupported
 from tickwise.runtime import saved
 from tickwise.runtime.build import Options
@@ -32,7 +33,8 @@ def load(
     except MemoryError:
         raise OutOfMemory(f"{refusal}: no memory to read it") from None
     except (BadInput, Unsupported) as cause:
-        raise BadInput(f"{refusal}: {cause}") from None
+        other = os.path.isfile(path) and torch_files.described(path)
+        raise BadInput(f"{refusal}: {other or cause}") from None
     options = Options.checked(
         stored.chunk if chunk is None else chunk, backend, device, stored.sample_rate
     )

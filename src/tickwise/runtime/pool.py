@@ -52,9 +52,12 @@ class Pool:
         self._flavour = interface.flavour
         self._lock = new_lock()
 
-    def open(self, *fixed: Any) -> int:
-        """Start a stream, given the inputs that are fixed for it, and return its id."""
-        return self._open(fixed, None)
+    def open(self, *fixed: Any, seed: int | None = None) -> int:
+        """Start a stream, given the inputs that are fixed for it, and return its id.
+
+        `seed` is as for `Program.stream`.
+        """
+        return self._open(self._interface.seeded(fixed, seed), None)
 
     def _open(self, fixed: Sequence[Any], held: Held | None) -> int:
         own = self._interface.fixed_inputs(fixed)

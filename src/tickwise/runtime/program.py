@@ -3,6 +3,7 @@
 import importlib.util
 import numbers
 import os
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, Protocol, Self, TypeVar
@@ -10,8 +11,9 @@ from typing import Any, Literal, Protocol, Self, TypeVar
 import numpy as np
 
 from tickwise import pipeline
-from tickwise.errors import BadInput, Error
+from tickwise.errors import BadInput, Error, Unsupported
 from tickwise.ir.model import Model
+from tickwise.ops.composites import noise
 from tickwise.runtime import atomic, explain, memory_report, ports, saved
 from tickwise.runtime.build import Options, build
 from tickwise.runtime.interface import Interface
@@ -42,13 +44,14 @@ class Program:
     def _built(cls, model: Model, options: Options, flavour: ports.Flavour) -> Self:
         return cls(build(model, options, flavour), options)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
         """The whole sequence at once. Takes every input, in the model's order."""
         interface = self._interface
         ports.check_count("input", interface.model.inputs, inputs)
         pairs = list(zip(interface.model.inputs, inputs, strict=True))
         streamed = [x for port, x in pairs if port.time_axis is not None]
-        fixed = interface.fixed_inputs([x for port, x in pairs if port.time_axis is None])
+        given = [x for port, x in pairs if port.time_axis is None]
+        fixed = interface.fixed_inputs(interface.seeded(given, seed))
         chunks, units = interface.chunks(streamed)
         interface.check_limit(units)
         states = interface.engine.states("long input", units)
@@ -63,13 +66,15 @@ class Program:
         ]
         return interface.result(whole, ports.flavour_of(streamed[0]))
 
-    def stream(self, *fixed: Any, threads: int = 1) -> Stream:
+    def stream(self, *fixed: Any, threads: int = 1, seed: int | None = None) -> Stream:
         """A fresh stream, given the inputs that have no time axis.
 
         Up to `threads` cores share each of its steps. The results are the same, bit for bit.
+        `seed` decides the noise that the model draws, if it draws any; by default it is random.
         """
-        states = self._interface.engine.states("stream")
-        return Stream(self._interface, states, fixed, _thread_count(threads))
+        interface, threads = self._interface, _thread_count(threads)
+        given = interface.seeded(fixed, seed)
+        return Stream(interface, interface.engine.states("stream"), given, threads)
 
     def resume(self, snapshot: bytes, *, threads: int = 1) -> Stream:
         """A stream that goes on from a snapshot of this model, wherever that was taken."""
@@ -119,6 +124,11 @@ class Program:
         """
         if importlib.util.find_spec("onnx") is None:
             raise Error("exporting needs the onnx package: run `pip install 'tickwise[onnx]'`")
+        if self._interface.model.draws_noise:
+            raise Unsupported(
+                "the model draws noise, which ONNX cannot repeat from a seed and a position. "
+                "Fix: use `export_c`, or pass the noise in as another input."
+            )
         from tickwise.targets.onnx.export import serialised
 
         model, units = self._interface.model, self._options.chunk_units(self._interface.machine)
@@ -186,6 +196,14 @@ class Program:
     @property
     def _fingerprint(self) -> str:
         return self._interface.fingerprint
+
+    @cached_property
+    def _with_frozen_noise(self) -> "Program":
+        model = self._interface.model
+        if not model.draws_noise:
+            return self
+        model = replace(model, graph=noise.frozen(model.graph))
+        return self._built(model, self._options, self._interface.flavour)
 
     def explain(self) -> str:
         """A table by layer: rate, look-ahead, state and kernels."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from tickwise.errors import BadInput
 from tickwise.ir import Tensor
-from tickwise.ir.model import Limit, Model, Port, Requirement
+from tickwise.ir.model import SEED, Limit, Model, Port, Requirement
 from tickwise.ir.storage import FLOAT16, FLOAT32, NARROW, Storage, Values
 from tickwise.runtime import container, structure
 from tickwise.runtime.build import Options
@@ -15,7 +15,7 @@ from tickwise.runtime.serial import Decoder, Encoder, expect, fields, look_up
 from tickwise.stream.verify import verify
 from tickwise.stream.weights import stored
 
-VERSION = 2  # adds "weights". A program that needs none of that is written as version 1.
+VERSION = 2  # adds "weights" and "draws_noise". A program with neither is written as version 1.
 _FLOAT16_EXPONENT = 0x7C00
 
 
@@ -37,9 +37,8 @@ def write(model: Model, options: Options) -> bytes:
     }
     content["tables"] = encoder.tables()
     arrays, weights = _encode_weights(encoder.constants)
-    if not weights:
-        return container.seal("program", 1, content, arrays)
-    return container.seal("program", VERSION, {**content, "weights": weights}, arrays)
+    added = {key: x for key, x in (("weights", weights), ("draws_noise", model.draws_noise)) if x}
+    return container.seal("program", VERSION if added else 1, content | added, arrays)
 
 
 def _encode_weights(constants: dict[str, Values]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -100,6 +99,7 @@ def read(data: bytes | BinaryIO) -> tuple[Model, Options]:
     """A verified model, and the `chunk` and `sample_rate` that it was compiled with."""
     content, arrays = container.unseal("program", VERSION, data)
     constants = _decode_weights(expect(content, dict).pop("weights", {}), arrays)
+    draws_noise = expect(content.pop("draws_noise", False), bool)
     encoded, inputs, outputs, nesting, needs, limit, remembers_all, chunk, rate, tables = fields(
         content,
         *("graph", "inputs", "outputs", "structure", "requirements", "limit", "remembers_all"),
@@ -109,9 +109,12 @@ def read(data: bytes | BinaryIO) -> tuple[Model, Options]:
     verify(graph := decoder.graph(encoded))
     if nesting is None and len(graph.outputs) > 1:
         raise BadInput("several outputs need a structure")
+    seed = graph.inputs[-1]
+    if draws_noise and (seed.frames, seed.frame, seed.dtype) != (None, SEED.frame, SEED.dtype):
+        raise BadInput("its last input is no seed")
     model = Model(
         graph,
-        _decode_ports(inputs, graph.inputs),
+        _decode_ports(inputs, graph.inputs[: -1 if draws_noise else None]),
         _decode_ports(outputs, graph.outputs),
         tuple(_decode_requirement(need, decoder) for need in expect(needs, list)),
         None if limit is None else _decode_limit(limit),

@@ -32,7 +32,7 @@ class StateForm:
         self._oldest = min(
             model.limit.total if model.limit else machine.no_end, machine.no_end // 2
         )
-        self._fixed = _numbered("fixed", [p for p in model.inputs if p.time_axis is None])
+        self._fixed = _numbered("fixed", [p for p in model.all_inputs if p.time_axis is None])
         self._pending = _numbered("pending", machine.inputs)
         self._histories = _numbered("history", machine.histories)
         self._carries = _numbered("carry", [*machine.carries])

@@ -19,7 +19,7 @@ from tests.support.paths import ROOT
 
 X = np.ones((1, 4, 12), np.float32)
 BLOCKED = """[stem] a = Conv(x, w) [act] b = Relu(a) [norm] c = InstanceNormalization(b, s, s)
-    [middle] d = Conv(c, w) [noise] n = RandomNormalLike(d) e = Add(d, n)
+    [middle] d = Conv(c, w) [noise] n = Bernoulli(d) e = Add(d, n)
     [head] f = Conv(e, w) y = Mul(f, g)"""
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tickwise as tw
-from tests.support.law import Apply, assert_streams
+from tests.support.law import Apply, assert_equal, assert_streams
 
 
 def sub_bands(x):
@@ -121,32 +121,21 @@ def in_blocks(carries_state):
     return Apply(forward, nn.GRU(2, 3)).eval()
 
 
-def test_a_loop_over_blocks_streams_if_it_only_bounds_memory():
+def test_a_loop_over_blocks_ends_anywhere_if_it_only_bounds_memory():
     model, x = in_blocks(carries_state=True), torch.randn(170, 1, 2)
     stream = tw.compile(model, x[:30], time_dim=0).stream()
     torch.testing.assert_close(stream.push(x), model(x))
-    with pytest.raises(tw.CaptureError, match=r"another path for 5\d frames"):
-        tw.compile(in_blocks(carries_state=False), x[:30], time_dim=0)
+    stream.flush()
+    model = in_blocks(carries_state=False)
+    stream = tw.compile(model, x[:30], time_dim=0).stream()
+    torch.testing.assert_close(stream.push(x), model(x)[:150])
+    with pytest.raises(tw.BadInput, match="whole blocks of 50 frames"):
+        stream.flush()
 
 
-@pytest.mark.parametrize("frames", [3, 100_000])
-def test_a_loop_over_time_is_refused_without_unrolling_it(frames):
-    rounds = []
-
-    def by_index(x):
-        for t in range(x.shape[0]):
-            rounds.append(x[t].sin())
-        return torch.stack(rounds[-x.shape[0] :])
-
-    with pytest.raises(tw.CaptureError, match=r"froze it at .*`for t in.*a loop over time as"):
-        tw.compile(Apply(by_index), torch.zeros(frames, 2), time_dim=0)
-    assert len(rounds) < 100
-
-
-def test_unbinding_time_is_refused_as_a_loop():
-    model = Apply(lambda x: torch.stack(x.unbind(1)))
-    with pytest.raises(tw.CaptureError, match=r"unbind.*a loop over time as"):
-        tw.compile(model, torch.zeros(2, 100_000))
+def test_unbinding_time_and_stacking_it_again_is_no_loop():
+    x = torch.randn(2, 100_000)
+    assert_equal(tw.compile(Apply(lambda x: torch.stack(x.unbind(1))), x)(x), x.T)
 
 
 def test_the_last_frame_of_another_sequence_is_no_padding():

@@ -85,13 +85,8 @@ def test_no_cache_keeps_a_traced_tensor(window, is_refused):
 
 
 def test_random_numbers_go_on_as_before_after_a_refusal():
-    from torch._higher_order_ops.associative_scan import associative_scan
-
-    def total(x):
-        return associative_scan(lambda a, b: a + b, x, 1, combine_mode="generic")
-
     state = torch.get_rng_state()
-    for function in (total, lambda x: x + torch.randn(1)):
+    for function in (torch.vmap(lambda x: x * x.item()), lambda x: x.flip(-1) + torch.randn(1)):
         with pytest.raises(tw.Error):
             tw.compile(Apply(function), X[:, :12])
     assert torch.equal(torch.get_rng_state(), state) and torch.randn(1).isfinite()

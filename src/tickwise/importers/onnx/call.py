@@ -156,7 +156,8 @@ class Call:
             takes_sequences = any(name.startswith("seq") for name in formal.types)
             check(takes_sequences or not isinstance(value, Parts), "cannot take a sequence")
             if isinstance(value, np.ndarray | Array | Sizes):
-                dtype = types.setdefault(formal.type_str, value.dtype)
+                own = formal.type_str if formal.is_homogeneous else str(index)
+                dtype = types.setdefault(own, value.dtype)
                 fits = dtype == value.dtype and _type_name(dtype) in formal.types
                 check(fits, f"cannot take {value.dtype} as `{formal.name}`")
         for name in sorted(_FLAGS.intersection(attributes)):

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tickwise import torch_files
 from tickwise.errors import BadInput, Unsupported
 
 OLDEST_OPSET = 11
@@ -39,6 +40,8 @@ class File:
                 raise BadInput(f"{path} is not a regular file")
             if path.stat().st_size >= _LARGEST_PROTOBUF:
                 raise BadInput(f"{path} is too large to be an ONNX file")
+            if other := torch_files.described(path):
+                raise BadInput(f"cannot use {path}: {other}.")
             file = cls(path, onnx.ModelProto.FromString(path.read_bytes()))
         except OSError as cause:
             raise BadInput(f"cannot read {path}: {cause.strerror}") from cause

@@ -108,13 +108,14 @@ def _check_memory(node: Node) -> None:
 
 def is_constant(call: Call) -> bool:
     values = [x for value in call.inputs for x in (value if isinstance(value, Parts) else [value])]
-    return reference.can_fold(call.op) and all(isinstance(x, np.ndarray | None) for x in values)
+    can_fold = reference.can_fold(call.op) and not ops.is_random(call)
+    return can_fold and all(isinstance(x, np.ndarray | None) for x in values)
 
 
 def _evaluate(call: Call) -> Any:
-    if ops.is_random(call):
+    if ops.is_random(call) and call.op not in LOWERINGS:
         raise ops.missing(call.node, call)
-    if call.op == "Constant":
+    if call.op in ("Constant", "SequenceEmpty"):
         return LOWERINGS[call.op](call)
     if is_constant(call):
         if call.op == "Dropout":

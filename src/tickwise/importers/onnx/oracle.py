@@ -16,6 +16,7 @@ from tickwise.importers.blocks import Blocks
 from tickwise.importers.example import Example
 from tickwise.importers.onnx.dynamic import dequantised
 from tickwise.importers.onnx.file import File, names_read, subgraphs
+from tickwise.importers.onnx.ops.random import freeze
 from tickwise.importers.onnx.part import Part
 from tickwise.importers.onnx.walk import Walk
 from tickwise.importers.onnx.widening import widened_array, widened_model
@@ -37,6 +38,7 @@ def _prepare(graph: onnx.GraphProto, file: File) -> None:
             tensor.CopyFrom(file.inlined(tensor))
     del graph.value_info[:]
     for node in graph.node:
+        freeze(node)
         while node.input and not node.input[-1]:  # some of its kernels crash on these
             node.input.pop()
         for inner in subgraphs(node):
@@ -128,11 +130,14 @@ def _roughly_equal(a: np.ndarray, b: np.ndarray, slack: float) -> bool:
 
 
 def offline(
-    path: str | os.PathLike[str], example: Any, options: Mapping[str, Any]
+    path: str | os.PathLike[str],
+    example: Any,
+    options: Mapping[str, Any],
+    draws_noise: bool = False,
 ) -> tuple[Example, Offline, InFloat64, Storage]:
     """The checked example, two functions of such inputs, and the file's own precision.
 
-    `options` are those of `compile`.
+    `options` are those of `compile`. Any noise is frozen.
     """
     file, ends = File.read(path), (options.get("inputs"), options.get("outputs"))
     original, part = (Part.of(each, *ends).taking(example) for each in (file, dequantised(file)))

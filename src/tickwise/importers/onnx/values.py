@@ -8,7 +8,7 @@ import numpy as np
 from tickwise.errors import unsupported
 from tickwise.ir import FLOAT, Size, length
 from tickwise.ir.dtypes import MODEL_DTYPES
-from tickwise.ops.array import length_as_value
+from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.indexing.shapes import FirstFrames
@@ -72,6 +72,13 @@ class NanWeights:
 
 class Parts(tuple[Any, ...]):
     """An ONNX sequence of tensors."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A sequence with a tensor for each round of a loop over time, which are on axis 0 here."""
+
+    array: Array
 
 
 def shape_of(value: Any) -> tuple[Size, ...]:

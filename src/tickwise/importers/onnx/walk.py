@@ -13,7 +13,7 @@ from tickwise.errors import BadInput, Blocker, CaptureError, Refusal
 from tickwise.importers.assembly import Assembly, Unknown
 from tickwise.importers.blocks import Blocks, Calls, one_block
 from tickwise.importers.example import Example, TimeDims
-from tickwise.importers.onnx import arithmetic, functions, ops, places, reference
+from tickwise.importers.onnx import arithmetic, functions, ops, places, reference, repeats
 from tickwise.importers.onnx.call import LOWERINGS, Call, check, schema_of
 from tickwise.importers.onnx.file import (
     Invalid,
@@ -178,6 +178,8 @@ class Walk:
             return given
         if call.op == "If":
             return self.branch(call, settled(given[0]), scope, place)
+        if call.op in ("Loop", "Scan"):
+            return self.repeat(call, operands, scope, place)
         if not is_constant(call) and call.op not in LOWERINGS and not call.has(Unknown | Parts):
             with contextlib.suppress(Refusal):  # an operand's shape may not be known
                 if not ops.spans_time(call) and (function := reference.definition(call)):
@@ -231,6 +233,37 @@ class Walk:
         inner = ChainMap(self.constants(stored_in(graph)), scope)
         within = None if place is call.node else place
         return self.nested(graph.node, inner, call.opset, within, [y.name for y in graph.output])
+
+    def repeat(
+        self, call: Call, inputs: Sequence[Slot | None], scope: Scope, place: onnx.NodeProto
+    ) -> list[Slot]:
+        given = [slot and settled(slot) for slot in inputs]
+        if any(slot.blockers for slot in given if slot):
+            return refused(call.node, given)
+        stored, within = (
+            self.constants(stored_in(call["body"])),
+            None if place is call.node else place,
+        )
+
+        def run(nodes: Any, own: Mapping[str, Slot], outputs: Sequence[str]) -> list[Slot]:
+            found = self.nested(
+                nodes, ChainMap({**stored, **own}, scope), call.opset, within, outputs
+            )
+            self.assembly.builder.source = places.module_path(place)
+            return [*map(settled, found)]
+
+        try:
+            results = repeats.lower(call, run)
+        except repeats.Blocked as blocked:
+            return refused(call.node, [], *blocked.blockers)
+        except Refusal as refusal:
+            return refused(call.node, [], places.blocker(place, refusal))
+        return [
+            Slot(Unknown(), True, (places.blocker(place, y),), None, True)
+            if isinstance(y, Refusal)
+            else Slot(y, not isinstance(y, np.ndarray | Sizes))
+            for y in results
+        ]
 
     def decide(self, condition: Any) -> bool:
         if not isinstance(condition, np.ndarray | Sizes):

@@ -26,7 +26,7 @@ from tickwise.ir.model import Model
 
 _LONGER_EXAMPLES = (4, 32)
 _NEARBY, _OTHER_PATHS = 64, 8
-_SPARE_CALLS = 1000  # for a longer example's other branches; a loop over time soon needs more
+_SPARE_CALLS = 1000  # for a longer example's other branches
 
 
 def import_model(
@@ -71,7 +71,17 @@ def _import(model: Any, inputs: Example, max_total: int | None) -> Model:
 
 
 def _import_module(model: torch.nn.Module, inputs: Example, max_total: int | None) -> Model:
-    tracer, errors = Tracer(model), []
+    """A loop over blocks that changes nothing is best dropped: the last may then be short."""
+    try:
+        return _first_proved(tracer := Tracer(model), inputs, max_total)
+    except Error:
+        if not tracer.has_block_loop:
+            raise
+    return _first_proved(Tracer(model, rolls_blocks=True), inputs, max_total)
+
+
+def _first_proved(tracer: Tracer, inputs: Example, max_total: int | None) -> Model:
+    errors = []
     for traced in _candidates(tracer, inputs):
         try:
             return _proved(traced, tracer, inputs.total, max_total)
@@ -139,9 +149,10 @@ def _proved(traced: Capture, tracer: Tracer | None, total: int, max_total: int |
     except Error:
         # A trace that holds only near the example's length shows blockers that are not there.
         if traced.excluding(4 * traced.example.total) and not traced.changes_state:
-            Prover(traced, tracer, total).limit(None, max_total)
+            Prover(traced, tracer, total, (), True).limit(None, max_total)
         raise
-    prover = Prover(traced, tracer, total, [y.frames or 0 for y in imported.graph.outputs])
+    lengths = [y.frames or 0 for y in imported.graph.outputs]
+    prover = Prover(traced, tracer, total, lengths, imported.draws_noise)
     limit, shortest = prover.limit(imported.limit, max_total), prover.shortest()
     needs = shortest + imported.requirements
     return dataclasses.replace(

@@ -117,7 +117,9 @@ def is_random(target: Any) -> bool:
 def missing(target: Any, arguments: Mapping[str, Any]) -> Refusal:
     name, x = op_name(target), next(iter(arguments.values()), None)
     if is_random(target):
-        return not_streamable("draws random numbers", "pass the noise in as another input")
+        return unsupported(
+            f"draws random numbers with `{name}`", "make them from `torch.rand` or `torch.randn`"
+        )
     if name in _GLOBAL and isinstance(x, Array) and x.time_axis is not None:
         dims = arguments.get("dim", _GLOBAL[name])
         if dims is None or x.time_axis in map(x.axis, np.atleast_1d(dims).tolist()):

@@ -1,6 +1,7 @@
 """Points at the user's line behind a node, a guard or a failed trace."""
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ import sympy
 import torch
 
 from tickwise.errors import CaptureError
+from tickwise.torch_files import FROM_TORCHSCRIPT
 
 _PACKAGES = [Path(package.__file__ or "").parent for package in (torch, sympy)]
 _LIBRARIES = (
@@ -27,7 +29,7 @@ LENGTH_FIX = (
     "Compute with the length as an integer, as in `F.pad(x, (0, -n % stride))`; "
     "avoid `if`, `range()` and fixed sizes on it"
 )
-_LOOP_FIX = "write a loop over time as nn.RNN, GRU or LSTM, `cumsum`, `unfold` or an attention mask"
+_LOOP_FIX = "loop over `range(x.shape[dim])` or `x.unbind(dim)` in a plain `for`, or pass `hop`"
 
 
 def is_users(filename: str) -> bool:
@@ -49,6 +51,19 @@ def users_line(stack: Sequence[Any]) -> str:
         if isinstance(frame, traceback.FrameSummary) and is_users(frame.filename):
             return _describe(frame.filename, frame.lineno, frame.line)
     return ""
+
+
+def own_line(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """The innermost frame of the model's own code, and not of a package that it only calls."""
+    traced = itertools.takewhile(lambda f: f.filename != torch.export.__file__, reversed(stack))
+    frames = [frame for frame in traced if is_users(frame.filename)]
+    packages = {"", *(_package(frame.filename) for frame in frames if frame.name == "forward")}
+    own = [frame for frame in frames if _package(frame.filename) in packages]
+    return traceback.StackSummary.from_list((own or frames)[:1])
+
+
+def _package(filename: str) -> str:
+    return Path(filename.partition("-packages")[2] or "/").parts[:2][-1].strip(os.sep)
 
 
 def _describe(filename: str, line: object, code: str | None) -> str:
@@ -76,6 +91,12 @@ def failure(model: torch.nn.Module, cause: Exception) -> CaptureError:
         if is_users(frame.f_code.co_filename):
             code = traceback.FrameSummary(frame.f_code.co_filename, number, "").line
             users = _describe(frame.f_code.co_filename, number, code)
+    scripted = (at for at, x in model.named_modules() if isinstance(x, torch.jit.ScriptModule))
+    if (path := next(scripted, None)) is not None:
+        return CaptureError(
+            f"{path or 'the model'} is a TorchScript module, which cannot be traced. "
+            f"Fix: {FROM_TORCHSCRIPT}."
+        )
     line = f" at {users}" * bool(users)
     reason = (str(cause).strip().splitlines() or [""])[0][:300]
     if "numpy.object_" in reason:

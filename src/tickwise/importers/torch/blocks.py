@@ -11,8 +11,9 @@ from tickwise.importers.blocks import Blocks, one_block
 from tickwise.importers.torch import aten, blame
 from tickwise.importers.torch.capture import Capture, of_exported
 from tickwise.importers.torch.example import Example
-from tickwise.importers.torch.footprint import Footprint
+from tickwise.importers.torch.footprint import Footprint, TensorValues
 from tickwise.importers.torch.lower import lower
+from tickwise.importers.torch.reach import Slot
 from tickwise.importers.torch.rehearsal import quietly
 from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir.model import Model
@@ -52,18 +53,22 @@ def _traced(model: torch.nn.Module, example: Example) -> Capture:
 
 def _changed_by_a_call(model: torch.nn.Module, example: Example) -> set[str]:
     """The names of those buffers and parameters. Any other change is refused."""
-    footprint = Footprint(model)
+    footprint = Footprint(lambda: [((), Slot("", model, None))])
+    values = TensorValues(footprint)
     try:
         with quietly():
             model(*example.resized(example.total).tensors)
-        changed = footprint.changes()
+        later = footprint.again()
     except Exception as cause:  # user code can raise anything
         raise blame.failure(model, cause) from cause
     finally:
         footprint.undo()
+        changed = values.undo()
+    slots = later.slots | footprint.slots
+    changed += [slots[path].name for path in footprint.changes(later)]
     stored = {*dict(model.named_parameters()), *dict(model.named_buffers())}
-    for name, x in (each for each in footprint.tensors if each[0] in changed):
-        twins = (other for other, y in footprint.tensors if other != name and _share_memory(x, y))
+    for name, x in (each for each in values.tensors if each[0] in changed):
+        twins = (other for other, y in values.tensors if other != name and _share_memory(x, y))
         if name in stored and (twin := next(twins, None)) is not None:
             raise _lost(model, name, f"is written, and shares its memory with `{twin}`")
     if others := [name for name in changed if name not in stored]:

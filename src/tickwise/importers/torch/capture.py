@@ -36,6 +36,7 @@ class Capture:
     calls: int = 0  # of torch functions
     path: Sequence[Hashable] = ()  # where the model's own Python made those calls, and branched
     repeats: bool = False  # whether its loop over blocks would go on alike for longer inputs
+    sets_the_seed: bool = False  # of torch's random numbers
 
     @cached_property
     def user_inputs(self) -> list[Node]:

@@ -12,10 +12,12 @@ from torch import Tensor
 from tickwise import ir
 from tickwise.errors import BadInput, unsupported
 from tickwise.importers.torch.aten import as_array
+from tickwise.importers.torch.frozen_noise import FrozenNoise
 from tickwise.ir import Length, Size, length
 from tickwise.ir.model import Model, leaves
 from tickwise.ops.array import Array, Operand, from_order, lift
 from tickwise.ops.builder import current
+from tickwise.ops.composites import noise
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.indexing.gather import note_range
 from tickwise.ops.primitives.base import torch_dtype
@@ -68,7 +70,8 @@ def _run(inputs: list[Tensor], key: str) -> list[Tensor]:
     for need in own._model.requirements:
         if not need.holds(_total(own._model, inputs)):
             raise BadInput(f"{need.source} needs {need.need}")
-    results = leaves(own._program(*map(as_array, inputs)))
+    program = own._program._with_frozen_noise if FrozenNoise.is_active() else own._program
+    results = leaves(program(*map(as_array, inputs)))
     return [torch.tensor(y).to(inputs[0].device).contiguous() for y in results]
 
 
@@ -94,7 +97,8 @@ def _inlined(inputs: Sequence[Operand], key: str) -> list[Array]:
         return size.at(total, length.maximum) if isinstance(size, Length) else size
 
     tensors: dict[ir.Tensor, ir.Tensor] = {}
-    for x, port, own in zip(arrays, model.inputs, model.graph.inputs, strict=True):
+    arrays += [noise.new_seeds()] if model.draws_noise else []
+    for x, port, own in zip(arrays, model.all_inputs, model.graph.inputs, strict=True):
         if x.time_axis != port.time_axis:
             raise unsupported(
                 f"gives `{port.name}` time on axis {x.time_axis}, but the program was compiled "

@@ -4,6 +4,7 @@ A trace holds under guards on the length. Beyond a guard, the model is traced ag
 are compared. Running both on data can only show that they differ, never that they are the same.
 """
 
+import contextlib
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from tickwise.importers.torch.aten import HALVES
 from tickwise.importers.torch.blame import LENGTH_FIX, user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.conditions import Guard, Region, deciding, horizon, inside
+from tickwise.importers.torch.frozen_noise import FrozenNoise
+from tickwise.importers.torch.loops.ops import LeftOut
 from tickwise.importers.torch.pinning import MOST_ROUNDS
 from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.importers.torch.sameness import compute_the_same
@@ -49,6 +52,7 @@ class Prover:
     tracer: Tracer | None  # an exported program has no other paths
     example_total: int  # the user's own, which the trace must cover
     output_lengths: Sequence[Size] = ()
+    draws_noise: bool = False
     visited: list[int] = field(default_factory=list)  # a length beyond each guard
     _covered: list[Region] = field(default_factory=list)
     _traces: int = 0
@@ -194,6 +198,10 @@ class Prover:
         return wrong
 
     def _run(self, total: int) -> _Outcome:
+        with FrozenNoise() if self.draws_noise else contextlib.nullcontext():
+            return self._compared(total)
+
+    def _compared(self, total: int) -> _Outcome:
         traced, is_short = self.traced, total < self.example_total
         try:
             with rehearsal(traced.original, is_short):
@@ -208,6 +216,8 @@ class Prover:
                 peak = float(y.double().nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
                 noise = 4 * torch.finfo(y.dtype).eps if y.dtype in HALVES else 2e-5
                 torch.testing.assert_close(found, y, rtol=0, atol=noise * peak, equal_nan=True)
+        except LeftOut:
+            return _Outcome.NO_RESULT
         except Exception:
             return _Outcome.DIFFERS
         return _Outcome.AGREES

@@ -3,6 +3,7 @@
 Constants are computed as the model has it. Every other half-precision tensor becomes float32.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,9 +24,14 @@ def refusals(traced: Capture) -> dict[Node, Refusal]:
     varying = {*traced.user_inputs}
     counts = {x for x in varying if _dtype(x) in (torch.int32, torch.int64)}
     own = {_dtype(x) for x in varying}  # the formats that the model's inputs and layers have
+    scans = {_body(node): node for node in traced.needed if op_name(node.target) == "scan"}
     weights: set[Node] = set()  # the constants that were stored in their dtype, not cast to it
-    for node in traced.needed:
+    for node in _with_bodies(traced.needed):
         sources = data_inputs(node)
+        if (outer := _operand_behind(node, scans)) is not None:
+            for group in (varying, counts, weights):
+                group |= {node} if outer in group else set()
+            continue
         if traced.is_size(node) or varying.intersection(node.all_input_nodes):
             varying.add(node)
             own |= {_dtype(x) for x in sources if x in weights}
@@ -35,6 +41,25 @@ def refusals(traced: Capture) -> dict[Node, Refusal]:
             weights.add(node)
     found = {node: _refusal(node, own, counts) for node in varying if node.op == "call_function"}
     return {node: refusal for node, refusal in found.items() if refusal}
+
+
+def _body(scan: Any) -> torch.fx.Graph:
+    graph: torch.fx.Graph = getattr(scan.graph.owning_module, scan.args[0].target).graph
+    return graph
+
+
+def _with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        yield from _body(node).nodes if op_name(node.target) == "scan" else ()
+
+
+def _operand_behind(node: Node, scans: dict[torch.fx.Graph, Any]) -> Any:
+    """For an input of a scan's body. A carry varies as the scan does."""
+    if node.op != "placeholder" or (scan := scans.get(node.graph)) is None:
+        return None
+    operands = [*[scan] * len(scan.args[1]), *scan.args[2], *scan.args[3]]
+    return operands[[*node.graph.nodes].index(node)]
 
 
 def _dtype(node: Node) -> Any:
@@ -49,7 +74,7 @@ def _derives_from(node: Node, weights: set[Node]) -> bool:
 def _is_count(node: Node, counts: set[Node]) -> bool:
     """Whether its values may grow with the length."""
     name, dtype = op_name(node.target), _dtype(node)
-    if dtype == torch.bool or name in _BOUNDED:
+    if dtype == torch.bool or name in (*_BOUNDED, "scan"):
         return False
     if name in ("cumsum", "cumprod"):
         x = node.all_input_nodes[0].meta["val"]
@@ -59,7 +84,7 @@ def _is_count(node: Node, counts: set[Node]) -> bool:
     sources = data_inputs(node)
     if name == "div" and op_name(sources[0].target) == "cumsum" and counts & {*sources[1:]}:
         return False  # a running mean
-    return name == "arange" or not counts.isdisjoint(
+    return name in ("arange", "round_numbers") or not counts.isdisjoint(
         sources[: 1 if name in _SIZED_BY_FIRST else None]
     )
 

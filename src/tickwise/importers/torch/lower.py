@@ -16,12 +16,15 @@ from tickwise.importers.example import Example
 from tickwise.importers.torch import aten, halves, positional
 from tickwise.importers.torch.blame import user_line
 from tickwise.importers.torch.capture import Capture
+from tickwise.importers.torch.causality import truthful
+from tickwise.importers.torch.frozen_noise import NOISE_OPS
 from tickwise.importers.torch.structure import packer
 from tickwise.importers.torch.symbols import as_size
 from tickwise.ir import Length, Size
 from tickwise.ir.model import Model
 from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
+from tickwise.ops.composites import loops
 from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, uniform_value
 from tickwise.ops.composites.attention.patterns import read_pattern
 from tickwise.ops.composites.attention.relative import RelativeScores
@@ -30,6 +33,7 @@ from tickwise.ops.composites.elementwise.complex import Complex, as_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
 from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame
 from tickwise.ops.composites.sliding.windows import filled
+from tickwise.ops.composites.spectral.convolution import Spectrum, kernel_total, spectrum
 from tickwise.torch_private import expression, schema
 
 _HARMLESS = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
@@ -62,6 +66,8 @@ class _Lowering:
         for result in wanted:
             if isinstance(result, Node):
                 self.output(result)
+        if self.blockers:
+            raise truthful(self.blockers, self.traced)
         return self.assembly.model(packer(exported.call_spec.out_spec, results))
 
     def declare_inputs(self) -> None:
@@ -106,7 +112,8 @@ class _Lowering:
         self.builder.source = self.module_path(node)
         if (same := _returned_as_it_is(node)) is not None:
             return self.alias(node, same)
-        if self.reads_data.intersection(positional.data_inputs(node)):
+        is_noise = aten.op_name(node.target) in NOISE_OPS
+        if is_noise or self.reads_data.intersection(positional.data_inputs(node)):
             self.reads_data.add(node)
         try:
             self.evaluate(node)
@@ -149,6 +156,15 @@ class _Lowering:
         elif name == "called_causal":
             self.check_causal(sources[0])
             self.alias(node, sources[0])
+        elif name in NOISE_OPS and self.traced.sets_the_seed:
+            raise unsupported(
+                "draws numbers in a model that sets torch's seed, which a stream cannot repeat",
+                "draw fixed numbers once, in `__init__`, and leave the seed alone in `forward`",
+            )
+        elif name == "fft_rfft" and (held_back := self.spectrum(node)) is not None:
+            self.values[node] = held_back
+        elif name == "scan":
+            self.values[node] = self.scan(node)
         elif name == "wrap_with_autocast":  # the blocks that change no value are gone
             raise unsupported(f"computes in {node.args[1]}", "take it out of `autocast`")
         elif not aten.is_random(node.target) and all(
@@ -168,6 +184,58 @@ class _Lowering:
             self.values[node] = y = _like_offline(self.call(node, name, example), example)
             if name == "squeeze" and len(node.args) == 1 and _axes_matter(node):
                 self.require_two_frames(y)
+
+    def spectrum(self, node: Node) -> Spectrum | None:
+        """Of a transform over all of time. A kernel may be cut to the length, or computed."""
+        source, *rest = aten.named_arguments(node.target, node.args, node.kwargs).values()
+        points, dim, norm = torch.fx.node.map_arg(rest, self.known.__getitem__)
+        size = self.size_of(source.meta["val"].shape[dim])
+        if not isinstance(points := points or size, Length):
+            return None
+        if aten.op_name(source.target) == "slice" and source.args[0] in self.known:
+            whole, axis, start, end, step = aten.named_arguments(
+                source.target, source.args, {}
+            ).values()
+            is_last = axis in (-1, self.known[whole].ndim - 1)
+            if is_last and (start or 0, step) == (0, 1) and isinstance(end, Node):
+                return spectrum(self.operand(whole, node), points, dim, norm, self.known[end])
+        x = self.operand(source, node)
+        if isinstance(x, Array) and x.time_axis is not None and source not in self.reads_data:
+            x = self.steps(source).run(kernel_total(x))
+        return spectrum(x, points, dim, norm, size) if isinstance(x, Array | np.ndarray) else None
+
+    def scan(self, node: Node) -> Any:
+        arguments: Any = node.args
+        body, (firsts, sequences, captured) = self.known[arguments[0]].graph, arguments[1:]
+        starts, items = ([self.operand(x, node) for x in each] for each in (firsts, sequences))
+        inputs, results = (
+            [x for x in body.nodes if x.op == "placeholder"],
+            body.output_node().args[0],
+        )
+        if any(isinstance(x, Unknown) for x in (*starts, *items)):
+            return self.stand_in(node.meta["val"])
+        if held_back := next((x for x in (*starts, *items) if isinstance(x, Refusal)), None):
+            raise held_back
+
+        def step(items: list[Any], carries: list[Any]) -> tuple[list[Any], list[Any]]:
+            for x, outer in zip(inputs[::-1], captured[::-1], strict=False):
+                if isinstance(outer, Node):
+                    self.alias(x, outer)
+                else:
+                    self.known[x] = outer
+            self.values.update(zip(inputs, [*carries, *items], strict=False))
+            self.reads_data.update(inputs[: len(carries) + len(items)])
+            self.lower_graph(body, results)
+            self.builder.source = self.module_path(node)
+            found = [self.operand(y, None) for y in results]
+            found = [
+                self.stand_in(y.meta["val"]) if isinstance(value, Unknown) else value
+                for y, value in zip(results, found, strict=True)
+            ]
+            return found[: len(carries)], found[len(carries) :]
+
+        lasts, outputs = loops.loop(step, items, starts)
+        return [*lasts, *outputs]
 
     def require_two_frames(self, y: Any) -> None:
         if isinstance(y, Array) and y.time_axis is not None:
@@ -234,7 +302,7 @@ class _Lowering:
                 raise item
             return item
         if any(isinstance(value, Unknown) for value in flat):
-            return self.stand_in(example)
+            return Unknown() if name == "fft_irfft" else self.stand_in(example)
         if schema(node.target) is None:
             raise aten.missing(node.target, {})
         arguments = aten.named_arguments(node.target, args, kwargs)

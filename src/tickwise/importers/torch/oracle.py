@@ -14,6 +14,7 @@ from tickwise.importers.oracle import InFloat64, Offline
 from tickwise.importers.torch import quantised
 from tickwise.importers.torch.aten import HALVES
 from tickwise.importers.torch.example import Example
+from tickwise.importers.torch.frozen_noise import FrozenNoise
 from tickwise.importers.torch.rehearsal import rehearsal
 from tickwise.ir.model import leaves
 from tickwise.ir.storage import BFLOAT16, FLOAT16, FLOAT32, INT8, Storage
@@ -99,11 +100,11 @@ def _own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def offline(
-    model: Any, example: Any, options: Mapping[str, Any]
+    model: Any, example: Any, options: Mapping[str, Any], draws_noise: bool = False
 ) -> tuple[Example, Offline, InFloat64, Storage]:
     """The checked example, two functions of such inputs, and the model's own precision.
 
-    `options` are those of `compile`.
+    `options` are those of `compile`. Any noise is frozen.
     """
     module = model if isinstance(model, torch.nn.Module) else model.module()
     time_dim, blocks = options.get("time_dim", -1), Blocks.of(options)
@@ -117,7 +118,8 @@ def offline(
         is_short = any(x.numel() < y.numel() for x, y in zip(inputs, given.tensors, strict=True))
         with torch.no_grad(), torch.random.fork_rng(devices=[]), rehearsal(module, is_short):
             try:
-                yield
+                with FrozenNoise() if draws_noise else contextlib.nullcontext():
+                    yield
             finally:
                 for x, before in saved:
                     if x.shape != before.shape:

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from tickwise.importers.torch.answers import Answers
+from tickwise.importers.torch.loops.tracing import LoopTrace
 from tickwise.torch_private import expression, has_value, is_fake, write_count
 
 
@@ -86,13 +87,13 @@ _MAKE_FROM_SIZES = ("zeros", "ones", "empty", "arange")
 
 @contextlib.contextmanager
 def following_scalars(
-    model: torch.nn.Module, answers: Answers, state: Container[str]
+    model: torch.nn.Module, answers: Answers, state: Container[str], loops: LoopTrace
 ) -> Iterator[None]:
     """The mode starts within the tracer's own, which would turn such sizes into unknowns first.
 
     The tensors named in `state` differ from call to call, so their values are not known.
     """
-    mode = _KnownScalars(answers)
+    mode = _KnownScalars(answers, loops)
     stored = [
         (module, name, value.item())
         for path, module in model.named_modules()
@@ -117,10 +118,10 @@ def following_scalars(
 class _KnownScalars(TorchFunctionMode):
     """Computes the value beside each traced op on known numbers, in case it becomes a size."""
 
-    def __init__(self, answers: Answers) -> None:
+    def __init__(self, answers: Answers, loops: LoopTrace) -> None:
         super().__init__()
         self.known: dict[int, tuple[Tensor, int, Any]] = {}
-        self.answers = answers
+        self.answers, self.loops = answers, loops
 
     def note(self, x: Tensor, number: Any) -> None:
         self.known[id(x)] = x, write_count(x), number
@@ -151,7 +152,9 @@ class _KnownScalars(TorchFunctionMode):
         if name in _IN_PYTHON and (number := self.in_python(name, args[0])) is not None:
             return number
         if name in ("__bool__", "__format__") and is_fake(args[0]) and not has_value(args[0]):
-            return self.answers.next() if name == "__bool__" else "tensor"
+            if name == "__format__":
+                return "tensor"
+            return self.answers.next() if self.loops.case is None else func(*args)
         if name in _TAKE_SIZES or name in _MAKE_FROM_SIZES:
             data = args[: int(name in _TAKE_SIZES)]
             sizes: Any = map_aggregate((tuple(args[len(data) :]), options), self.as_size)
@@ -181,7 +184,7 @@ class _KnownScalars(TorchFunctionMode):
 
     def evaluate(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if name in _CONVERSIONS and args:
-            only = args[0][0] if isinstance(args[0], list) and len(args[0]) == 1 else args[0]
+            only = args[0][0] if type(args[0]) is list and len(args[0]) == 1 else args[0]
             return self.number(only)
         name = name.strip("_")
         if name not in _ARITHMETIC and name[1:] in _ARITHMETIC and name[0] in "ri":

@@ -235,6 +235,21 @@ def _fake_quantize_per_channel(
     return _fake_quantize_per_tensor(input, scale, zero_point, quant_min, quant_max)
 
 
+@torch.library.custom_op("tickwise::feedback", mutates_args=())
+def feedback(x: Tensor, flipped: Tensor) -> Tensor:
+    """The recursive half of torchaudio's `lfilter`, whose own op cannot be traced."""
+    padded = x.new_zeros(*x.shape[:2], x.shape[2] + flipped.shape[1] - 1)
+    getattr(torch.ops.torchaudio, "_lfilter_core_loop")(x.contiguous(), flipped, padded)  # noqa: B009
+    return padded[..., flipped.shape[1] - 1 :].clone(memory_format=torch.contiguous_format)
+
+
+feedback.register_fake(lambda x, _: x.new_empty(x.shape))
+
+
+def _torchaudio_loop(x: Tensor, flipped: Tensor, zeros: Tensor) -> None:
+    zeros[..., flipped.shape[1] - 1 :] = feedback(x, flipped)
+
+
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0
     if is_mask and type(value) in (int, float, bool):
@@ -282,6 +297,8 @@ class Substitutes(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if getattr(func, "__name__", "") == "_lfilter_core_loop":
+            func = _torchaudio_loop
         return _SUBSTITUTES.get(func, func)(*args, **(kwargs or {}))
 
 

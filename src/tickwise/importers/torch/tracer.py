@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from torch.export import Dim
 
-from tickwise.errors import CaptureError
+from tickwise.errors import Error, refuse
 from tickwise.importers.torch import blame
 from tickwise.importers.torch.answers import Answers, Question, TooManyQuestions, is_own_raise
 from tickwise.importers.torch.capture import Capture, flat_and_functional
 from tickwise.importers.torch.conditions import Guard, deciding, inside
 from tickwise.importers.torch.example import Example
+from tickwise.importers.torch.loops.operators import as_loops
+from tickwise.importers.torch.loops.rolling import rolled
+from tickwise.importers.torch.loops.tracing import LoopTrace
 from tickwise.importers.torch.pinning import MOST_ROUNDS, Builtins, shadowing
 from tickwise.importers.torch.rehearsal import tracelessly
 from tickwise.importers.torch.rounds import rounds_are_alike
@@ -24,19 +27,22 @@ from tickwise.importers.torch.scalars import following_scalars
 from tickwise.importers.torch.substitutes import Substitutes, masks_taken_as_given
 from tickwise.importers.torch.watching import Pinned, Watch
 from tickwise.ir import TIME
-from tickwise.torch_private import without_solving_guards
+from tickwise.torch_private import choosing_lines, without_solving_guards
 
 
 class Failed(Exception):
     """The model could not be traced, and likewise cannot be wherever these guards hold."""
 
-    def __init__(self, error: CaptureError, guards: Sequence[Guard], pin: Pinned | None) -> None:
+    def __init__(self, error: Error, guards: Sequence[Guard], pin: Pinned | None) -> None:
         self.error, self.guards, self.pin = error, guards, pin
 
 
 class Tracer:
-    def __init__(self, model: torch.nn.Module, state: Container[str] = ()) -> None:
+    def __init__(
+        self, model: torch.nn.Module, state: Container[str] = (), rolls_blocks: bool = False
+    ) -> None:
         """`state` names the buffers that a stream carries from call to call."""
+        self._rolls_blocks, self.has_block_loop = rolls_blocks, False
         self.model, self.name, self._state = model, type(model).__name__, state
         self._namespaces: dict[int, dict[str, Any]] = {}  # in which builtins keep sizes symbolic
         self._forced: dict[Question, bool] = {}
@@ -105,41 +111,56 @@ class Tracer:
             caches.remember(model.modules(), blame.is_users)
             caches.remember({type(module) for module in model.modules()}, blame.is_users)
             watch = Watch(answers, caches, most_calls, self._namespaces)
-            builtins = Builtins(watch, rounds)
+            loops = LoopTrace(model, watch, inputs[0].device)
+            builtins = Builtins(watch, loops, 0 if self._rolls_blocks else rounds)
             try:
                 with contextlib.ExitStack() as stack:
                     for context in (
                         model.register_forward_pre_hook(lambda _, xs: watch.start(xs, inputs)),
                         watch.seeing_branches(),
+                        watch.seeing_seeds(),
                         watch,
                         Substitutes(),
                         masks_taken_as_given(model),
-                        following_scalars(model, answers, self._state),
+                        loops.during_the_call(),
+                        as_loops(loops),
+                        following_scalars(model, answers, self._state, loops),
                         shadowing(self._namespaces.values(), builtins.stand_ins()),
                         without_solving_guards(),
+                        choosing_lines(blame.own_line),
                     ):
                         stack.enter_context(context)
                     exported = torch.export.export(
                         model, inputs, dynamic_shapes=shapes, strict=False
                     )
+                if blocker := loops.obstacle(has_failed=False):
+                    raise loops.stop(blocker)
                 if watch.pinned or answers.is_exhausted:
                     raise watch.pinned or TooManyQuestions
                 seen = _guards(watch, example)
                 exported = flat_and_functional(exported)
+                if loops.has_loops:
+                    rolled(exported)
             except Exception as cause:  # user code can raise anything
+                error: Error
                 if watch.pinned:
                     error = blame.frozen_length(self.name, blame.users_line(watch.pinned.place))
+                elif blocker := loops.obstacle(has_failed=True):
+                    error = refuse([blocker])
                 else:
                     error = blame.failure(model, cause)
-                error.__cause__ = None if watch.pinned else cause
+                    error.__cause__ = cause
                 raise Failed(error, _guards(watch, example), watch.pinned) from None
+            finally:
+                self.has_block_loop |= bool(builtins.rounds)
         repeats = set(builtins.rounds.values()) == {MOST_ROUNDS} and rounds_are_alike(
             model,
             example.resized(3 * example.total).tensors,
             self._namespaces.values(),
             builtins.rounds,
         )
-        return Capture(exported, model, example, self.name, seen, watch.calls, watch.path, repeats)
+        facts = watch.calls, watch.path, repeats, watch.sets_the_seed
+        return Capture(exported, model, example, self.name, seen, *facts)
 
 
 def _same(first: Any, other: Capture) -> bool:

@@ -61,6 +61,7 @@ class Watch(TorchFunctionMode):
         self.sizes: dict[Any, int] = {}  # each symbol's value in the example
         self.places: dict[Any, Sequence[traceback.FrameSummary]] = {}  # of conditions
         self.branches: list[Any] = []  # the conditions that the model's own Python relied on
+        self.sets_the_seed = False
         self.path: list[Hashable] = []
         self.pinned: Pinned | None = None  # kept, since the model may catch it
 
@@ -86,10 +87,6 @@ class Watch(TorchFunctionMode):
         if frames and self.path[-1:] != [place := (frames[0].f_code, frames[0].f_lasti)]:
             self.path.append(place)
         self._read_guards(in_call=False)
-        if func in (torch.unbind, torch.Tensor.unbind) and args:  # itself slow on a long input
-            size = args[0].shape[args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)]
-            if isinstance(size, torch.SymInt) and grows(expression(size)):
-                raise self.stop()
         result = func(*args, **(kwargs or {}))
         self._read_guards(in_call=True)
         return result
@@ -113,6 +110,14 @@ class Watch(TorchFunctionMode):
                 for name in names:
                     watched = self._watched(getattr(kind, name))
                     patches.enter_context(mock.patch.object(kind, name, watched))
+            yield
+
+    @contextlib.contextmanager
+    def seeing_seeds(self) -> Iterator[None]:
+        def note(*_: Any) -> None:
+            self.sets_the_seed |= is_users(sys._getframe(1).f_code.co_filename)
+
+        with mock.patch("torch.manual_seed", note), mock.patch("torch.random.manual_seed", note):
             yield
 
     def _watched(self, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -61,3 +61,14 @@ def recursive_filter(x: Array, forward: Operand, back: Operand, dim: int) -> Arr
     if b.shape[1] - 1 <= _MOST_SEPARATE_DELAYS:
         return along_one_axis(x, dim, lambda flat: _with_separate_delays(flat, b, a))
     return along_one_axis(x, dim, lambda flat: _with_a_row_of_delays(flat, *b, *a))
+
+
+@aten("feedback", takes="x flipped")
+def feedback(x: Array, flipped: Operand) -> Array:
+    """Of `x[batch, channels, time]`, with a reversed denominator for each channel."""
+    rows = known_value(flipped, "filter coefficients")[:, ::-1].astype(_DOUBLE)
+    impulse = np.eye(1, rows.shape[1])
+    parts = [narrow(x, 1, channel, 1) for channel in range(len(rows))]
+    return cat(
+        [recursive_filter(y, impulse, a[None], 2) for y, a in zip(parts, rows, strict=True)], 1
+    )

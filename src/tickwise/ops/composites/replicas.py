@@ -7,7 +7,8 @@ import numpy as np
 from tickwise.ir import FLOAT, INDEX
 from tickwise.ops.array import Array, from_order, wrap
 from tickwise.ops.primitives import framewise
-from tickwise.ops.primitives.replicas import Noise, ReplicaIndex, Replicas
+from tickwise.ops.primitives.noise import Noise
+from tickwise.ops.primitives.replicas import ReplicaIndex, Replicas
 
 
 def noise(seed: Array, count: int, dtype: np.dtype[Any] = FLOAT) -> Array:

@@ -125,7 +125,7 @@ class _Export:
         rates = iter(machine.input_rates)
         self.inputs = [
             _Array(f"input{i}", port, 0 if port.time_axis is None else next(rates))
-            for i, port in enumerate(model.inputs)
+            for i, port in enumerate(model.all_inputs)
         ]
         self.outputs = [_Array(f"output{i}", port) for i, port in enumerate(model.outputs)]
         self.streamed = [x for x in self.inputs if x.rate]

@@ -18,13 +18,14 @@ from tickwise.importers.onnx.ops import (
     layout,
     linear,
     quantised,
+    random,
     recurrent,
     reductions,
     resize,
     spectral,
     windows,
 )
-from tickwise.importers.onnx.values import NanWeights
+from tickwise.importers.onnx.values import NanWeights, Stacked
 from tickwise.ops.array import Array
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.indexing.shapes import FirstFrames
@@ -36,6 +37,7 @@ __all__ = [
     "layout",
     "linear",
     "quantised",
+    "random",
     "recurrent",
     "reductions",
     "resize",
@@ -49,6 +51,8 @@ _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def lower(call: Call) -> Any:
+    if call.has(Stacked) and call.op != "ConcatFromSequence":
+        raise unsupported("does more with a loop's sequence than to join it", "join it first")
     if call.op not in READ_ONLY_SHAPES and call.has(Scores | NanWeights):
         return attention.on_weights(call)
     if call.op not in READ_ONLY_SHAPES and call.has(FirstFrames):
@@ -86,7 +90,9 @@ def missing(node: onnx.NodeProto, call: Call | None) -> Refusal:
         node.op_type if is_standard(node.domain) else f"{node.domain}.{node.op_type}"
     )
     if call is not None and is_random(call):
-        return not_streamable("draws random numbers", "cut the noise off, and pass it as an input")
+        return unsupported(
+            f"draws random numbers with `{name}`", "make them from `RandomUniformLike`"
+        )
     if call is not None and spans_time(call):
         return not_streamable("needs all of time at once", "apply it per frame, or to windows")
     if name in _SIZED_BY_DATA:

@@ -41,6 +41,9 @@ def _taken(x: Array, axis: int, index: Array) -> Array:
     if isinstance(size, Length):
         if index.tensor.value is not None and any(index.axes):
             raise frozen(int(index.tensor.value.max()) + 1, "it indexes time with constants")
+        if (rounds := current().rounds) and index.tensor.value is None and not any(index.axes):
+            frame: Array = rounds.frames_of(x, index)
+            return frame.reshape([*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]])
         if not any(index.axes):
             raise not_streamable(
                 "keeps a single frame of the whole sequence",

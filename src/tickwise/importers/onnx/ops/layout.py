@@ -24,7 +24,7 @@ from tickwise.importers.onnx.call import (
     too_large,
 )
 from tickwise.importers.onnx.part import EXPORT_FIX
-from tickwise.importers.onnx.values import Empty, Parts, computed_dtype, shape_of
+from tickwise.importers.onnx.values import Empty, Parts, Stacked, computed_dtype, shape_of
 from tickwise.ir import FLOAT, INDEX, Length, Size
 from tickwise.ops.array import Array, length_as_value, lift, static
 from tickwise.ops.broadcast import two_time_axes
@@ -243,6 +243,10 @@ def _sliced(x: Array, axis: int, start: Size, end: Size, step: int) -> Array | E
 @lowers("Slice")
 def slice_axes(call: Call) -> Any:
     x: Any = call.array()
+    if (rounds := current().rounds) and x.time_axis is not None and isinstance(call[1], Array):
+        is_time = (call.axes(x.rank) or [0]) == [x.time_axis] and call.ints("steps") in (None, [1])
+        if is_time and call[1].tensor.value is None:
+            return rounds.frames_of(x, call.array(1), call.array(2))
     starts, ends = call.sizes("starts") or [], call.sizes("ends") or []
     axes = call.axes(x.rank) or checked_axes(range(len(starts)), x.rank)
     steps = call.ints("steps") or [1] * len(starts)
@@ -310,12 +314,22 @@ def sequence_insert(call: Call) -> Parts:
     return Parts(parts)
 
 
+@lowers("SequenceEmpty")
+def sequence_empty(call: Call) -> Parts:
+    call.ignore("dtype")
+    return Parts()
+
+
 lowers("SequenceConstruct")(lambda call: Parts(call.inputs))
 lowers("SequenceLength")(lambda call: np.array(len(_sequence(call)), INDEX))
 
 
 @lowers("ConcatFromSequence")
 def concat_from_sequence(call: Call) -> Any:
+    if isinstance(call[0], Stacked):
+        x, is_new = call[0].array, call["new_axis"]
+        axis = call.axis(x.rank - 1 + is_new)
+        return x.move(0, axis) if is_new else x.move(0, axis).merge(axis, axis + 1)
     parts, axis = list(_sequence(call)), call["axis"]
     check(len({x.dtype for x in parts}) == 1, "needs tensors of one type")
     if call["new_axis"]:

@@ -227,8 +227,9 @@ _PART_BY_PART = {
         index_select lift_fresh_copy mean movedim mT narrow neg permute repeat repeat_interleave
         reshape reshape_as roll select slice split split_with_sizes squeeze sum t tile to _to_copy
         transpose type_as unbind unflatten unfold unsqueeze view view_as _unsafe_view
-        cat concat concatenate stack broadcast_to moveaxis numpy_T swapaxes swapdims""",
-    (0, 1): "copy select_scatter slice_scatter",
+        cat concat concatenate stack broadcast_to moveaxis numpy_T swapaxes swapdims
+        blocks_of first_frames wrapped_frame""",
+    (0, 1): "copy select_scatter slice_scatter with_blocks with_frame",
     (0, 2): "constant_pad_nd masked_fill",
     (0, 3): "pad",
     (1, 2): "where",

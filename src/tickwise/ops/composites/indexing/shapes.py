@@ -1,7 +1,7 @@
 """Ops that move, cut and join elements without computing."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -276,11 +276,15 @@ def select(x: Array, dim: int, index: Size) -> Array:
 
 @aten("split_with_sizes", "unsafe_split_with_sizes", takes="self split_sizes dim")
 def split_with_sizes(x: Array, sizes: Sequence[Size], dim: int) -> list[Any]:
+    return _parts(x, dim, itertools.pairwise(itertools.accumulate([0, *sizes])))
+
+
+def _parts(x: Array, dim: int, ends: Iterable[tuple[Size, Size]]) -> list[Any]:
     """A part that cannot stream is its refusal, which matters only if it is used."""
     parts: list[Any] = []
-    for start, count in zip(itertools.accumulate([0, *sizes]), sizes, strict=False):
+    for start, stop in ends:
         try:
-            parts.append(narrow(x, dim, start, count))
+            parts.append(slice_axis(x, dim, start, stop))
         except Refusal as refusal:
             parts.append(refusal)
     return parts
@@ -296,9 +300,12 @@ def split(x: Array, size: int | Sequence[int], dim: int) -> list[Array]:
 
 @aten("tensor_split", takes="self sections|indices|tensor_indices_or_sections dim")
 def tensor_split(x: Array, cuts: Any, dim: int) -> list[Any]:
-    size = x.static_size(dim, "splits")
     if isinstance(cuts, Array | np.ndarray):
         cuts = known_value(cuts, "places to split at").tolist()
+    if isinstance(frames := x.shape[dim], Length) and not isinstance(cuts, int):
+        ends = [length.minimum(_clamped(cut, frames, 0), frames) for cut in cuts]
+        return _parts(x, dim, itertools.pairwise([0, *ends, frames]))
+    size = x.static_size(dim, "splits")
     if isinstance(cuts, int):
         cuts = [n * (size // cuts) + min(n, size % cuts) for n in range(1, cuts)]
     parts = (range(size)[a:b] for a, b in itertools.pairwise([0, *static(cuts), size]))

@@ -18,6 +18,7 @@ from tickwise.ops.composites.indexing.shapes import select, stack
 from tickwise.ops.composites.products.linear import contract
 from tickwise.ops.composites.products.reductions import reduce
 from tickwise.ops.composites.sliding.windows import shifted
+from tickwise.ops.composites.spectral.convolution import over_all_time
 from tickwise.ops.primitives.products import FOURIER_BASIS
 from tickwise.ops.table import ATEN, aten
 
@@ -109,7 +110,8 @@ def _entry(
 
     def lower(z: Array | Complex, n: Size | None, dim: int, norm: str | None) -> Any:
         z = _each(z, lambda x: x.move(dim, -1))
-        size = _stacked(z).static_size(-1, "takes a Fourier transform")
+        if not isinstance(size := z.shape[-1], int):
+            raise over_all_time()
         (points,) = static([n or (2 * (size - 1) if halved else size)])
         scale = points ** -{"ortho": 0.5, default: 1.0}.get(norm or "backward", 0.0)
         return _each(transform(z, points, scale), lambda x: x.move(-1, dim))

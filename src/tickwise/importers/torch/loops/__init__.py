@@ -1,0 +1,1 @@
+"""Turns a Python loop over time into a scan. docs/architecture.md explains the proof."""

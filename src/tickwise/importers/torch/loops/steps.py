@@ -1,0 +1,205 @@
+"""Lists with an entry for each round of a loop over time. Their length is not known."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.importers.torch.loops import ops
+from tickwise.importers.torch.loops.numbers import Number, kind_of
+from tickwise.importers.torch.loops.sizes import form
+from tickwise.importers.torch.reach import Opaque
+from tickwise.torch_private import is_known
+
+if TYPE_CHECKING:
+    from tickwise.importers.torch.loops.tracing import LoopTrace
+
+_OTHER_USES = """__contains__ __delitem__ __eq__ __imul__ __mul__ __rmul__ __setitem__ clear count
+    index insert pop remove sort""".split()
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Entry `t` is the number `start + t * step`, or what `x` has there."""
+
+    start: Any = 0
+    step: int = 1
+    x: Tensor | None = None
+    dim: int = 0
+    size: int | None = None  # of a block; None for one frame without its axis
+    is_number: bool = False  # though it is kept in `x`
+
+    def at(self, t: Any) -> Any:
+        place = t if (self.start, self.step) == (0, 1) else t * self.step + self.start
+        if self.x is None:
+            return place
+        entry = place if self.size is None else slice(place, place + self.size)
+        found = self.x[(*[slice(None)] * self.dim, entry)]
+        return found.item() if self.is_number else found
+
+    def stacked(self, count: Any, device: torch.device) -> Tensor:
+        if self.x is None:
+            return torch.arange(count, device=device).mul(self.step).add(self.start)
+        y: Tensor = ops.blocks_of(self.x, self.dim, self.start, self.step, self.size or 1, count)
+        return y if self.size else y.squeeze(self.dim + 1)
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    if type(tree) is dict:
+        return {key: mapped(value, function) for key, value in tree.items()}
+    if type(tree) is list or isinstance(tree, tuple):
+        items = [mapped(item, function) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return function(tree)
+
+
+def flat(tree: Any) -> list[Any]:
+    if type(tree) in (dict, list) or isinstance(tree, tuple):
+        return [x for item in (tree.values() if type(tree) is dict else tree) for x in flat(item)]
+    return [tree]
+
+
+def outline(tree: Any) -> str:
+    """What must be the same in all the entries of a list."""
+    return repr(mapped(tree, lambda x: form(x) if isinstance(x, Tensor) else kind_of(x) or x))
+
+
+def misuse() -> Refusal:
+    return unsupported(
+        "does more with a list that has an entry for each frame than to loop over it or join it",
+        "make a tensor of it first, with `torch.stack`",
+    )
+
+
+def backwards() -> Refusal:
+    return not_streamable("runs backwards over time", "remove the backward pass")
+
+
+class Rest(Opaque):
+    """In a plain list, it stands for all the entries of some steps."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
+        """Only here so that torch takes it as a tensor. The loop's mode then replaces it."""
+        return NotImplemented
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+class Steps(Opaque, list[Any]):
+    """`columns` is one entry, with a `Column` for each of its parts that varies."""
+
+    def __init__(self, trace: LoopTrace, length: Any, columns: Any) -> None:
+        self.trace, self.length, self.columns = trace, length, columns
+        super().__init__([Rest(self)])
+
+    def at(self, t: Any) -> Any:
+        return mapped(self.columns, lambda x: x.at(t) if isinstance(x, Column) else x)
+
+    def stacked(self) -> Tensor:
+        column = self.columns
+        if not isinstance(column, Column):
+            raise self.trace.stop(misuse())
+        return column.stacked(self.length, self.trace.device)
+
+    def joined(self, dim: int) -> Any:
+        column, y = self.columns, self.stacked()
+        dim %= y.ndim - 1
+        if column.size and column.size > 1:  # the last block may be short
+            end = column.x.shape[column.dim] - column.start
+            if (column.dim, column.size) != (dim, column.step):
+                raise self.trace.stop(misuse())
+            return column.x.narrow(dim, column.start, torch.sym_min(end, self.length * column.step))
+        return y.movedim(0, dim).flatten(dim, dim + 1)
+
+    def after(self, entries: Sequence[Any]) -> Steps | None:
+        """With these entries before its own; None if they are of another form."""
+        if not entries:
+            return self
+        like, count, device = flat(self.columns), len(entries), self.trace.device
+        if any(len(flat(entry)) != len(like) for entry in entries):
+            return None
+        found = []
+        for column, *firsts in zip(like, *map(flat, entries), strict=True):
+            if not isinstance(column, Column) or column.size:
+                return None
+            y = column.stacked(self.length, device)
+            y = ops.blocks_of(y, 0, -count, 1, 1, self.length + count).squeeze(1)
+            is_number = column.is_number or column.x is None
+            for at, first in enumerate(firsts):
+                if is_number and kind_of(first) and not isinstance(first, Number):
+                    first = y.new_full((), first)
+                if not isinstance(first, Tensor) or form(first) != (form(y)[0][1:], y.dtype):
+                    return None
+                y = y.select_scatter(first, 0, at)
+            found.append(Column(x=y, is_number=is_number))
+        parts = iter(found)
+        return Steps(self.trace, self.length + count, mapped(self.columns, lambda _: next(parts)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.trace.iterate(self, sys._getframe(1))
+
+    def __reversed__(self) -> Iterator[Any]:
+        raise self.trace.stop(backwards())
+
+    def __len__(self) -> int:
+        raise self.trace.no_length()
+
+    def __bool__(self) -> bool:
+        return bool(self.length > 0)
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self.at(index + self.length if index < 0 else index)
+        start, step = index.start or 0, index.step or 1
+        if step < 0:
+            raise self.trace.stop(backwards())
+        stop = self.length if index.stop is None else index.stop
+        stop = stop + self.length if isinstance(stop, int) and stop < 0 else stop
+        if not (isinstance(start, int) and start >= 0 and isinstance(stop, torch.SymInt)):
+            raise self.trace.stop(misuse())
+        stop = stop if is_known(stop <= self.length) else torch.sym_min(stop, self.length)
+
+        def moved(x: Any) -> Any:
+            is_own = isinstance(x, Column)
+            return replace(x, start=x.start + start * x.step, step=x.step * step) if is_own else x
+
+        return Steps(self.trace, (stop - start + step - 1) // step, mapped(self.columns, moved))
+
+    def __add__(self, other: Any) -> Any:
+        return self.trace.unseen([Rest(self), *other])
+
+    def __radd__(self, other: Any) -> Any:
+        return self.trace.unseen([*other, Rest(self)])
+
+    def copy(self) -> Steps:
+        return Steps(self.trace, self.length, self.columns)
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise self.trace.stop(misuse())
+
+    def __repr__(self) -> str:
+        return "[...]"
+
+
+for _name in (*_OTHER_USES, "append", "extend", "__iadd__"):
+    setattr(Steps, _name, Steps._refuse)
+Steps.reverse = Steps.__reversed__  # type: ignore[assignment]
+
+
+def zipped(steps: Iterable[Steps]) -> Steps:
+    first, *rest = steps = [*steps]
+    length = first.length
+    for other in rest:
+        length = length if is_known(length <= other.length) else torch.sym_min(length, other.length)
+    return Steps(first.trace, length, tuple(each.columns for each in steps))

@@ -1,0 +1,440 @@
+"""What a trace does about loops over time: the builtins that start one, and the calls within."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+
+from tickwise.errors import Blocker, Refusal, unsupported
+from tickwise.importers.torch import blame
+from tickwise.importers.torch.loops import masks, ops, variables
+from tickwise.importers.torch.loops.adoption import Adoption
+from tickwise.importers.torch.loops.cases import Case
+from tickwise.importers.torch.loops.collecting import Growing
+from tickwise.importers.torch.loops.driver import Loop
+from tickwise.importers.torch.loops.frames import entries, moves, writes_everything
+from tickwise.importers.torch.loops.numbers import Number, extreme, kind_of
+from tickwise.importers.torch.loops.sizes import is_timed, time_axes
+from tickwise.importers.torch.loops.state import memory
+from tickwise.importers.torch.loops.steps import (
+    Column,
+    Rest,
+    Steps,
+    backwards,
+    flat,
+    mapped,
+    misuse,
+    zipped,
+)
+from tickwise.importers.torch.reach import Slot
+from tickwise.importers.torch.watching import Watch
+from tickwise.torch_private import is_fake, schema
+
+_JOINS = ("cat", "concat", "concatenate")
+_IN_PLACE = {
+    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()
+}
+_IN_PLACE |= {"__setitem__", "__ilshift__", "__irshift__"}
+_SHAPED_LIKE = ("new_", "zeros_like", "ones_like", "empty_like", "full_like")
+
+
+class Stopped(Exception):
+    """The loop cannot be a scan. The trace keeps the reason, since the model may catch this."""
+
+
+class LoopTrace(TorchFunctionMode):
+    def __init__(self, model: torch.nn.Module, watch: Watch, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.watch, self.device = model, watch, device
+        self.serials = itertools.count()
+        self._blocker_met: Blocker | None = None
+        self._doubts: dict[int, Blocker] = {}  # by the id of a number
+        self._left_early: Blocker | None = None
+        self.loop: Loop | None = None
+        self.case: Case | None = None
+        self.has_loops = False
+        self._varying: set[Any] = set()  # memory whose values depend on the round
+        self._makers: dict[int, tuple[Tensor, Case]] = {}
+        self._made: set[Any] = set()  # the memory that the running case has made
+        self._adoption = Adoption(self.as_steps)
+        self._unseen: list[tuple[Rest | Loop, Blocker]] = []
+
+    @contextlib.contextmanager
+    def during_the_call(self) -> Iterator[None]:
+        """The mode starts within the tracer's own, which would not know what to make of a round."""
+        with contextlib.ExitStack() as call:
+            call.callback(self._adoption.stop)
+            with (
+                self.model.register_forward_pre_hook(lambda *_: call.enter_context(self) and None),
+                self.model.register_forward_hook(lambda *_: call.close(), always_call=True),
+            ):
+                yield
+
+    def obstacle(self, has_failed: bool) -> Blocker | None:
+        """After an error, a loop is left and a list unseen for that reason."""
+        unseen = (blocker for _, blocker in self._unseen)
+        rest = [] if has_failed else [self._left_early, *unseen]
+        return next(filter(None, [self._blocker_met, *self._doubts.values(), *rest]), None)
+
+    def _blocker(self, refusal: Refusal) -> Blocker:
+        frames = blame.users_frames()
+        layer = blame.innermost_layer(self.model, (id(f.f_locals.get("self")) for f in frames))
+        line = blame.users_line(traceback.extract_stack(frames[0], limit=1)) if frames else ""
+        return Blocker(layer, line, refusal)
+
+    def stop(self, cause: Refusal | Blocker) -> Exception:
+        blocker = cause if isinstance(cause, Blocker) else self._blocker(cause)
+        self._blocker_met = self._blocker_met or blocker
+        return Stopped(blocker.refusal.reason)
+
+    def doubt(self, number: Number) -> Exception:
+        """A plain number is wanted. That is no obstacle if torch only tries, and then calls us."""
+        frames = blame.users_frames()[:1]
+        if any(id(frame.f_globals) not in self.watch.shadowed for frame in frames):
+            return self.watch.stop()
+        refusal = unsupported(
+            "needs a plain number where each round of a loop has another",
+            "compute with torch, as in `torch.sin(torch.tensor(t))`, and index tensors, not lists",
+        )
+        self._doubts[id(number)] = self._blocker(refusal)
+        return TypeError(refusal.reason)
+
+    def no_length(self) -> Exception:
+        """`list` asks for the length too, but can do without."""
+        if any(id(f.f_globals) not in self.watch.shadowed for f in blame.users_frames()[:1]):
+            return self.watch.stop()
+        return TypeError("a list with an entry for each frame has no fixed length")
+
+    def note_varying(self, x: Tensor) -> None:
+        self._varying.add(memory(x))
+
+    def varies(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and memory(x) in self._varying
+
+    def maker(self, x: Any) -> Case | None:
+        return x.case if isinstance(x, Number) else self._makers.get(id(x), (x, None))[1]
+
+    @contextlib.contextmanager
+    def running(self, loop: Loop, case: Case) -> Iterator[None]:
+        self.loop, self.case, self._made = loop, case, set()
+        try:
+            with torch.fx.traceback.annotate({ops.CASE: case.serial}):
+                yield
+        except GeneratorExit:
+            refusal = unsupported(
+                "leaves a loop over time before its end",
+                "let it run on, and mask the later results with `torch.where`",
+            )
+            self._left_early = self._left_early or self._blocker(refusal)
+            raise
+        finally:
+            self.loop = self.case = None
+
+    def iterate(self, steps: Steps, caller: FrameType) -> Iterator[Any]:
+        """Only a `for` itself gets the rounds. Anything between could count them."""
+        if caller.f_code is Tensor.__iter__.__code__ and caller.f_back is not None:
+            caller = caller.f_back
+        if not blame.is_users(caller.f_code.co_filename):
+            return list.__iter__(steps)
+        if variables.instruction(caller) == "GET_ITER":
+            return self.rounds(steps)
+        if id(caller.f_globals) not in self.watch.shadowed:
+            raise self.watch.stop()
+        return iter(self.unseen([Rest(steps)]))
+
+    def rounds(self, steps: Steps) -> Iterator[Any]:
+        """For the `for` that draws from it."""
+        frame = sys._getframe(1)
+        if self.case is not None:
+            raise self.stop(
+                unsupported(
+                    "loops over all of time within a loop over time",
+                    "use `unfold` or an attention mask for the inner one",
+                )
+            )
+        if frame.f_code.co_flags & inspect.CO_GENERATOR:
+            raise self.stop(
+                unsupported("loops over time in a generator", "collect the results in a list")
+            )
+        self.has_loops = True
+        loop = Loop(self, steps, frame)
+        yield from loop.run()
+        if variables.builds_a_list(frame):
+            self._wait_for(loop)
+
+    def unseen(self, entries: list[Any]) -> list[Any]:
+        """A plain list that is about to reach the model's code."""
+        for rest in (entry for entry in entries if isinstance(entry, Rest)):
+            self._wait_for(rest)
+        return entries
+
+    def _wait_for(self, source: Rest | Loop) -> None:
+        self._unseen.append((source, self._blocker(misuse())))
+        self._adoption.start()
+
+    def _seen(self, source: Rest | Loop) -> None:
+        if self._adoption.was_sliced:
+            raise self.stop(misuse())
+        self._unseen = [each for each in self._unseen if each[0] is not source]
+        if not self._unseen:
+            self._adoption.stop()
+
+    def _parts(self, value: Any) -> tuple[list[Any], Rest | Loop, Steps, list[Any]] | None:
+        """Of a plain list that stands for a sequence: the entries before, its source, the steps,
+        and the entries after."""
+        items = [*(list.__iter__(value) if isinstance(value, list) else value)]
+        for at, entry in enumerate(items):
+            if isinstance(entry, Rest):
+                return items[:at], entry, entry.steps, items[at + 1 :]
+        for loop in (source for source, _ in self._unseen if isinstance(source, Loop)):
+            if (steps := loop.comprehension(items[-len(loop.runs) :])) is not None:
+                return items[: -len(loop.runs)], loop, steps, []
+        return None
+
+    def as_steps(self, value: Any) -> Steps | None:
+        if isinstance(value, Steps):
+            return value
+        if isinstance(value, Tensor) and value.ndim and is_timed(value.shape[0]):
+            return self._unbound(value)
+        if type(value) not in (list, tuple) or (parts := self._parts(value)) is None:
+            return None
+        before, source, steps, after = parts
+        if after or (found := steps.after(before)) is None:
+            return None
+        self._seen(source)
+        return found.copy()
+
+    def adopt(self, slots: Iterable[Slot]) -> None:
+        """After a loop: replaces the lists that it has filled, also in the functions that wait."""
+        for slot in slots:
+            is_filled = slot.writer and type(slot.value) is list and _has_rest(slot.value)
+            if is_filled and (steps := self.as_steps(slot.value)) is not None:
+                slot.put(steps)
+        for frame in blame.users_frames():
+            self._adoption.look(frame)
+
+    def _unbound(self, input: Tensor, dim: int = 0) -> Steps:
+        return Steps(self, input.shape[dim], Column(x=input, dim=dim % input.ndim))
+
+    def range(self, start: Any, stop: Any, step: Any) -> Sequence[Any]:
+        if self.case is not None and any(isinstance(n, Number) for n in (start, stop)):
+            count = self.case.only_value((stop - start + step - (1 if step > 0 else -1)) // step)
+            if count is None:
+                raise self.stop(
+                    unsupported(
+                        "runs an inner loop that grows with each round of a loop over time",
+                        "carry a running result, or use `cumsum` or an attention mask",
+                    )
+                )
+            return [start + at * step for at in range(count)]
+        if step < 0:
+            raise self.stop(backwards())
+        return Steps(self, (stop - start + step - 1) // step, Column(start, step))
+
+    def stand_ins(self) -> dict[str, Callable[..., Any]]:
+        def enumerated(iterable: Any, start: int = 0) -> Any:
+            if (steps := self.as_steps(iterable)) is None:
+                return enumerate(iterable, start)
+            return Steps(self, steps.length, (Column(start), steps.columns))
+
+        def side_by_side(*iterables: Any, **options: Any) -> Any:
+            match iterables:
+                case [Rest(steps=Steps(columns=tuple() | list() as columns) as steps) as rest]:
+                    self._seen(rest)
+                    return [Steps(self, steps.length, column) for column in columns]
+            found = [x for x in map(self.as_steps, iterables) if x is not None]
+            if found and len(found) < len(iterables):
+                raise self.stop(misuse())
+            return zipped(found) if found else zip(*iterables, **options)  # noqa: B905
+
+        extremes = {name: functools.partial(extreme, name) for name in ("min", "max")}
+        return {"enumerate": enumerated, "zip": side_by_side, **extremes}
+
+    def length(self, x: Any) -> Any:
+        """None for anything that knows its own."""
+        found = (
+            x
+            if isinstance(x, Growing)
+            else self.as_steps(x)
+            if self.has_loops or isinstance(x, Steps)
+            else None
+        )
+        return None if found is None else found.length
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, options = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("unbind", "split") and (steps := self._cut(name, *args, **options)) is not None:
+            return steps
+        if args and isinstance(args[0], Growing):
+            args = [[*args[0]], *args[1:]]
+        elif args and isinstance(args[0], list | tuple) and (self._unseen or _has_rest(args[0])):
+            args = [self._joined(name, *args, **options), *args[1:]]
+            if name == "stack" and isinstance(args[0], Tensor):
+                return args[0]
+        if self.case is None and not self.has_loops:
+            return func(*args, **options)
+        return self._call(func, name, args, options)
+
+    def _cut(self, name: str, x: Any = None, *args: Any, **options: Any) -> Steps | None:
+        size, dim = ([0, *args, 0] if name == "unbind" else [*args, 0, 0])[:2]
+        dim = options.get("dim", dim)
+        if not isinstance(x, Tensor) or not x.ndim or not is_timed(x.shape[dim]):
+            return None
+        if name == "unbind":
+            return self._unbound(x, dim)
+        size = options.get("split_size", options.get("split_size_or_sections", size))
+        if not isinstance(size, int):
+            return None
+        return Steps(
+            self, (x.shape[dim] + size - 1) // size, Column(0, size, x, dim % x.ndim, size)
+        )
+
+    def _joined(self, name: str, tensors: Any, dim: Any = 0, *_: Any, **options: Any) -> Any:
+        """The result of `stack`, or else a first argument that has no steps in it."""
+        dim, steps = options.get("axis", dim), self.as_steps(tensors)
+        if steps is None and (parts := self._parts(tensors)) is None:
+            return tensors
+        if steps is not None and name == "stack":
+            return steps.stacked().movedim(0, dim)
+        if steps is not None and name in _JOINS:
+            return [steps.joined(dim)]
+        if steps is not None and name in ("tensor", "as_tensor"):
+            y = steps.stacked()
+            return y.float() if y.dtype == torch.float64 and "dtype" not in options else y
+        if steps is not None or parts is None or name not in ("stack", *_JOINS):
+            raise self.stop(misuse())
+        before, source, steps, after = parts
+        self._seen(source)
+        if name in _JOINS:
+            return [*before, steps.joined(dim), *after]
+        ends = ([x.unsqueeze(dim) for x in each] for each in (before, after))
+        return torch.cat([*next(ends), steps.stacked().movedim(0, dim), *next(ends)], dim)
+
+    def _call(self, func: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        loop, case = self.loop, self.case
+        operands: list[Any] = []
+        map_aggregate((tuple(args), options), operands.append)
+        if any(isinstance(x, Rest) for x in operands):
+            raise self.stop(misuse())
+        for x in operands:
+            self._doubts.pop(id(x), None)
+        if loop is None or case is None:
+            return _with_tensors(func, name, args, options, operands)
+        tensors = [x for x in operands if isinstance(x, Tensor) and x.layout == torch.strided]
+        if any(memory(x) in loop.frames.stale for x in tensors):
+            raise self.stop(
+                unsupported(
+                    "uses a view of a tensor after writing to that tensor in a loop",
+                    "take a `clone()` of the view",
+                )
+            )
+        if name in ("__bool__", "item", "__float__") and is_fake(args[0]):
+            number = Number.of_tensor(case, args[0])
+            return number if name == "item" else getattr(number, name)()
+        is_indexing = name in ("__getitem__", "__setitem__")
+        if name in ("select", "narrow") and any(isinstance(x, Number) for x in operands):
+            args, name, is_indexing = _as_indexing(*args, **options), "__getitem__", True
+        if name == "__setitem__":
+            return self.assign(*args)
+        if is_indexing and any(map(moves, entries(*args)[0])):
+            result = loop.frames.get(case, *args)
+        else:
+            for x in _written(func, name, args, options):
+                self._will_write(x)
+            result = _with_tensors(func, name, args, options, operands)
+            made = {memory(y) for y in flat(result) if isinstance(y, Tensor)}
+            if made and not name.startswith((*_SHAPED_LIKE, "blocks_of")):
+                loop.frames.read_whole |= {memory(x) for x in tensors if time_axes(x)} - made
+        varies = any(isinstance(x, Number) for x in operands) or any(map(self.varies, tensors))
+        for y in flat(result):
+            if isinstance(y, Tensor) and y.layout == torch.strided:
+                self._makers[id(y)] = y, case
+                self._made |= {memory(y)} - {*map(memory, tensors)}
+                self._varying |= {memory(y)} if varies and not time_axes(y) else set()
+        return result
+
+    def assign(self, x: Tensor, index: Any, value: Any) -> None:
+        loop, case = self.loop, self.case
+        assert loop is not None and case is not None
+        if not any(map(moves, entries(x, index)[0])):
+            self._will_write(x)
+            x[index] = value = value.tensor().to(x.dtype) if isinstance(value, Number) else value
+            self._varying |= {memory(x)} if self.varies(value) or not kind_of(value) else set()
+        elif time_axes(x) and memory(x) in self._made:
+            raise self.stop(writes_everything())
+        elif len(time_axes(x)) > 1:
+            loop.fills[case].append(masks.Fill.of(case, x, index, value))
+        else:
+            loop.frames.set(case, x, index, value)
+
+    def _will_write(self, x: Tensor) -> None:
+        assert self.loop is not None
+        place = memory(x)
+        if not self.loop.frames.will_write(place) and place not in self._made:
+            self.loop.state.will_write(place, self.loop.start)
+
+
+def _has_rest(items: Any) -> bool:
+    return isinstance(items, Steps) or any(isinstance(x, Rest) for x in items)
+
+
+def _as_indexing(input: Tensor, dim: int, *rest: Any, **named: Any) -> tuple[Tensor, Any]:
+    first, *size = *rest, *(named[key] for key in ("index", "start", "length") if key in named)
+    entry = slice(first, first + size[0]) if size else first
+    return input, (*[slice(None)] * (dim % input.ndim), entry)
+
+
+def _written(func: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
+    """A count of writes would not do, since there is none in inference mode."""
+    found = [options.get("out")]
+    if name in _IN_PLACE or options.get("inplace") or (name[-1:] == "_" and name[:2] != "__"):
+        found += args[:1] or [*options.values()][:1]
+    if (own := schema(func)) is not None:
+        found += [x for x, spec in zip(args, own.arguments, strict=False) if spec.is_write]
+    return [x for x in flat(found) if isinstance(x, Tensor)]
+
+
+def _with_tensors(
+    func: Any, name: str, args: Sequence[Any], options: dict[str, Any], operands: Sequence[Any]
+) -> Any:
+    """Calls it with a tensor for each number of a round, of the dtype that the number would get."""
+    if not (numbers := [x for x in operands if isinstance(x, Number)]):
+        return func(*args, **options)
+    case, like = numbers[0].case, next((x for x in operands if isinstance(x, Tensor)), None)
+    if name in (
+        "tensor",
+        "as_tensor",
+        "new_tensor",
+        "scalar_tensor",
+        "full",
+        "full_like",
+        "new_full",
+    ):
+        plain: Any = mapped(
+            (tuple(args), options), lambda x: x.kind(1) if isinstance(x, Number) else x
+        )
+        result = func(*plain[0], **plain[1])
+        data = next(x for x in (*args, *options.values()) if Number in map(type, flat(x)))
+        values = torch.stack([case.as_tensor(x).to(result.dtype) for x in flat(data)])
+        return values.expand(result.shape).clone() if "full" in name else values.view(result.shape)
+
+    def converted(x: Any) -> Any:
+        if not isinstance(x, Number):
+            return x
+        if like is None or (name == "where" and x is args[0]):
+            return x.tensor()
+        return x.tensor().to(torch.result_type(like, x.kind(1)))
+
+    return func(*mapped(tuple(args), converted), **mapped(options, converted))
