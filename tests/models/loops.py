@@ -384,3 +384,14 @@ def torchs_associative_scan(x):
         return left[0] * right[0], right[0] * left[1] + right[1]
 
     return associative_scan(combine, (x.sigmoid(), x), dim=1, combine_mode="generic")[1]
+
+
+@streams()
+def checks_its_state(x):
+    h, out = torch.zeros(1, 4), []
+    for frame in x.unbind(1):
+        h = 0.5 * h + frame
+        if not h.isfinite().all():
+            raise ValueError("diverged")
+        out.append(h)
+    return torch.stack(out, 1)

@@ -40,8 +40,8 @@ def check_latency(model, program, x, cuts, parts, choices):
         assert returned[index] >= (final_frames(model, x[..., :whole], stride) if whole > 8 else 0)
 
 
-def check_network(seed):
-    model, choices = Network(seed), random.Random(seed)
+def check_network(seed, maker=None):
+    model, choices = Network(seed, maker), random.Random(seed)
     example = next(
         x
         for n in (choices.randint(1, 60), 120, 360)

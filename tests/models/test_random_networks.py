@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.models import networks_with_logic
+from tests.models import networks_with_logic, networks_with_loops
 from tests.models.random_networks import check_network
 
 
@@ -31,3 +31,15 @@ def test_linear_upsampling_passes_no_nan_through_a_weight_of_zero():
 
 def test_a_network_whose_shortest_input_crashes_onednn():
     check_network(575)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_a_network_with_loops_matches_offline(seed):
+    networks_with_loops.check_network(seed)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_network_called_block_by_block_matches_those_calls(seed):
+    networks_with_loops.check_blocks(seed)

@@ -16,6 +16,7 @@ from tickwise.ops.builder import Builder
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.elementwise.complex import complex_port, is_complex
+from tickwise.ops.composites.indexing.sequences import Joined
 from tickwise.ops.composites.spectral.convolution import Spectrum, over_all_time
 
 
@@ -78,6 +79,8 @@ class Assembly:
         self.builder.source = "output"
         if isinstance(y, Scores | PairMask):
             raise two_time_axes()
+        if isinstance(y, Joined):
+            raise y.refusal
         if isinstance(y, Spectrum):
             raise over_all_time()
         if is_complex(y):

@@ -50,5 +50,7 @@ def _starts_alike(short: torch.Tensor, long: torch.Tensor) -> bool:
     growing = [axis for axis in range(short.ndim) if short.shape[axis] != long.shape[axis]]
     if len(growing) != 1:
         return False
-    a, b = (y.narrow(growing[0], 0, short.shape[growing[0]] // 2).double() for y in (short, long))
+    a, b = (
+        y.narrow(growing[0], 0, short.shape[growing[0]] * 3 // 4).double() for y in (short, long)
+    )
     return bool(a.numel() and (a - b).abs().max() < 1e-4 * a.abs().max())

@@ -20,7 +20,7 @@ from tickwise.importers.torch.causality import truthful
 from tickwise.importers.torch.frozen_noise import NOISE_OPS
 from tickwise.importers.torch.structure import packer
 from tickwise.importers.torch.symbols import as_size
-from tickwise.ir import Length, Size
+from tickwise.ir import Length, Size, length
 from tickwise.ir.model import Model
 from tickwise.ops.array import Array, length_as_value
 from tickwise.ops.builder import Builder
@@ -31,11 +31,13 @@ from tickwise.ops.composites.attention.relative import RelativeScores
 from tickwise.ops.composites.attention.scores import Scores
 from tickwise.ops.composites.elementwise.complex import Complex, as_complex
 from tickwise.ops.composites.elementwise.pointwise import cast
-from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame
+from tickwise.ops.composites.indexing.sequences import Joined, OneAfterAnother, each_part
+from tickwise.ops.composites.indexing.shapes import FirstFrames, LastFrame, on_joined
 from tickwise.ops.composites.sliding.windows import filled
 from tickwise.ops.composites.spectral.convolution import Spectrum, kernel_total, spectrum
 from tickwise.torch_private import expression, schema
 
+_TAKE_JOINED = ("matmul", "bmm", "scaled_dot_product_attention")
 _HARMLESS = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -55,6 +57,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.reads_data: set[Node] = set()
         self.relative: dict[Node, Node] = {}  # scores of relative positions, and their product
+        self.joins: dict[Refusal, Blocker] = {}  # for sequences that may yet be taken apart
         self.rounding = halves.refusals(traced)
 
     def run(self) -> Model:
@@ -119,8 +122,12 @@ class _Lowering:
             self.evaluate(node)
         except Exception as cause:  # an overload or option that its lowering does not expect
             refusal = cause if isinstance(cause, Refusal) else unexpected(node.target, cause)
-            blocker = self.blocker(node, refusal)
-            if isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
+            blocker = self.joins.get(refusal) or self.blocker(node, refusal)
+            is_new = node in self.reads_data and refusal not in self.joins and _is_real_cat(node)
+            if is_new and isinstance(refusal, OneAfterAnother) and refusal.parts:
+                self.joins[refusal] = blocker
+                self.values[node] = Joined(tuple(refusal.parts), refusal)
+            elif isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
                 self.values[node] = blocker
             elif node in self.reads_data or _is_marker(node) or aten.is_random(node.target):
                 self.reads_data.add(node)
@@ -148,7 +155,7 @@ class _Lowering:
             self.known[node] = self.size_of(example)
         elif isinstance(example, _SYMBOLIC) and node not in self.reads_data:
             raise length_as_value()
-        elif 0 in [n for n in getattr(example, "shape", ()) if isinstance(n, int)]:
+        elif any(map(self.is_zero, getattr(example, "shape", ()))):
             self.known[node] = torch.empty(0, dtype=example.dtype)  # which `cat` leaves out
             self.reads_data.discard(node)
         elif _reads_back_assignment(node):
@@ -310,7 +317,15 @@ class _Lowering:
             arguments["self"] = self.stand_in(node.all_input_nodes[0].meta["val"])
         elif lowering := held_back_lowering(name, flat):
             return lowering(*arguments.values())
-        return aten.call(node.target, arguments, getattr(example, "dtype", None))
+        dtype = getattr(example, "dtype", None)
+
+        def lowered(*values: Any) -> Any:
+            return aten.call(node.target, dict(zip(arguments, values, strict=True)), dtype)
+
+        given = [*arguments.values()]
+        if name in _TAKE_JOINED or not any(isinstance(value, Joined) for value in flat):
+            return lowered(*given)
+        return on_joined(name, *given) or each_part(lowered, given)
 
     def masks_of_keys(self, node: Node, name: str) -> dict[Node, PairMask]:
         """A mask or bias that is the same for every query only shows by its use what it is."""
@@ -354,6 +369,16 @@ class _Lowering:
     def size_of(self, size: Any) -> Size:
         return size if isinstance(size, int) else as_size(expression(size), self.traced.symbols)
 
+    def is_zero(self, size: Any) -> bool:
+        try:
+            own = self.size_of(size)
+        except Refusal:
+            return False
+        if length.eventual(own) != 0:
+            return False
+        self.builder.require_equal(own, 0, "a longer input")
+        return True
+
     def has_two_time_axes(self, example: Any) -> bool:
         sizes = map(self.size_of, getattr(example, "shape", ()))
         return sum(isinstance(size, Length) for size in sizes) > 1
@@ -371,7 +396,7 @@ class _Lowering:
         try:
             self.assembly.add_output(self.operand(node, None))
         except Refusal as refusal:
-            self.blockers.append(self.blocker(node, refusal))
+            self.blockers.append(self.joins.get(refusal) or self.blocker(node, refusal))
 
     def module_path(self, node: Node) -> str:
         stack = list((node.meta.get("nn_module_stack") or {}).values())
@@ -402,6 +427,11 @@ def _axes_matter(node: Node) -> bool:
             return True
         later += [each for each in user.users if each not in later]
     return False
+
+
+def _is_real_cat(node: Node) -> bool:
+    is_cat = aten.op_name(node.target) in ("cat", "concat", "concatenate")
+    return is_cat and not node.meta["val"].is_complex()
 
 
 def _is_marker(node: Node) -> bool:
@@ -441,6 +471,8 @@ def _like_offline(value: Any, example: Any) -> Any:
         raise unsupported(f"rounds attention scores to {example.dtype}", "keep them in float32")
     if isinstance(value, Scores):
         aten.numpy_dtype(example.dtype)  # refuses the 8-bit floats
+    if isinstance(value, Joined):
+        return value.map(lambda part: cast(part, aten.numpy_dtype(example.dtype)))
     if not isinstance(value, Array | Complex):
         return value
     sizes = zip(value.shape, example.shape, strict=True)

@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from tickwise.errors import Error, refuse
 from tickwise.importers.torch import blame
-from tickwise.importers.torch.answers import Answers, Question, TooManyQuestions, is_own_raise
+from tickwise.importers.torch.answers import Answers, TooManyQuestions, is_own_raise
 from tickwise.importers.torch.capture import Capture, flat_and_functional
 from tickwise.importers.torch.conditions import Guard, deciding, inside
 from tickwise.importers.torch.example import Example
@@ -45,7 +45,7 @@ class Tracer:
         self._rolls_blocks, self.has_block_loop = rolls_blocks, False
         self.model, self.name, self._state = model, type(model).__name__, state
         self._namespaces: dict[int, dict[str, Any]] = {}  # in which builtins keep sizes symbolic
-        self._forced: dict[Question, bool] = {}
+        self._forced: dict[Any, bool] = {}
 
     def trace(self, example: Example, most_calls: float = math.inf, rounds: int = 1) -> Capture:
         """Raises `Failed`. Every path that a tensor's value could choose must compute the same."""
@@ -69,11 +69,14 @@ class Tracer:
         """A trace for each way to answer. It stops early on learning that an answer is forced."""
         scripts: list[tuple[bool, ...]] = [()]
         paths: list[tuple[Capture | None, Answers]] = []
+        known = len(self._forced)
         for script in scripts:
             answers = Answers(script, self._forced)
             try:
                 paths.append((self._keeping_symbols(example, answers, most_calls, rounds), answers))
             except Failed as failure:
+                if len(self._forced) > known:  # within a loop
+                    break
                 if answers.is_exhausted:
                     paths.append((None, answers))
                 elif answers.asked and is_own_raise(failure.error.__cause__):
@@ -111,7 +114,7 @@ class Tracer:
             caches.remember(model.modules(), blame.is_users)
             caches.remember({type(module) for module in model.modules()}, blame.is_users)
             watch = Watch(answers, caches, most_calls, self._namespaces)
-            loops = LoopTrace(model, watch, inputs[0].device)
+            loops = LoopTrace(model, watch, inputs[0].device, self._forced)
             builtins = Builtins(watch, loops, 0 if self._rolls_blocks else rounds)
             try:
                 with contextlib.ExitStack() as stack:
@@ -150,6 +153,8 @@ class Tracer:
                 else:
                     error = blame.failure(model, cause)
                     error.__cause__ = cause
+                    if loops.latest and is_own_raise(cause):
+                        self._forced[loops.latest[0]] = not loops.latest[1]
                 raise Failed(error, _guards(watch, example), watch.pinned) from None
             finally:
                 self.has_block_loop |= bool(builtins.rounds)

@@ -2,14 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tickwise.ir import Length, Size, length
 from tickwise.ops.positions.facts import bounds
-from tickwise.ops.positions.terms import Apply, Floor, NoFormula, Ratio, Sum, Term, known, number
+from tickwise.ops.positions.terms import (
+    Apply,
+    Floor,
+    NoFormula,
+    Ratio,
+    Sum,
+    Term,
+    Variable,
+    known,
+    number,
+)
 
 TRUE, FALSE = Sum.of(1), Sum.of(0)
 # Each is `sign * (a - b) - margin >= 0`, on integers.
@@ -96,6 +106,8 @@ def floor(top: Sum, bottom: Size) -> Sum:
         return _floor_by_length(top, bottom)
     if bottom <= 0:
         raise NoFormula
+    if bottom == 1:
+        return top
     if (clamp := _split(top)) is not None:
         return extreme("max" if clamp[0] else "min", *(floor(side, bottom) for side in clamp[1]))
     whole = Sum(frozenset((x, n // bottom) for x, n in top.parts if n % bottom == 0))
@@ -118,6 +130,25 @@ def _floor_by_length(top: Sum, bottom: Length) -> Sum:
             if bounds(left)[0] >= 0 and bounds(left - bottom)[1] < 0:
                 return whole + row
     return Sum.of(Floor(top, bottom))
+
+
+def substituted(term: Any, values: Mapping[Variable, Sum]) -> Any:
+    """A term with sums in place of variables, simplified again."""
+    match term:
+        case Sum(parts, offset):
+            return sum((substituted(x, values) * n for x, n in parts), Sum.of(offset))
+        case Variable():
+            return values.get(term, Sum.of(term))
+        case Floor(top, bottom):
+            return floor(substituted(top, values), bottom)
+        case Ratio(top, bottom):
+            return Ratio(substituted(top, values), bottom)
+        case Apply(name, function, operands, is_whole):
+            first, *rest = (substituted(x, values) for x in operands)
+            if name == "where":
+                return choice(first, lambda: rest[0], lambda: rest[1])
+            return applied(name, function, [first, *rest], is_whole)
+    return term
 
 
 def _quotient(x: Term) -> tuple[Sum, int] | None:

@@ -40,7 +40,8 @@ def bounds(term: Term | Atom) -> Range:
             low, high = _of_function(term)
             return _ANY if math.isnan(low) or math.isnan(high) else (low, high)
         case Sum() | Floor() | Variable():
-            return _of_sum(Sum.of(term))
+            ranges = _of_sum(Sum.of(term)), _part_by_part(Sum.of(term))
+            return max(low for low, _ in ranges), min(high for _, high in ranges)
     return _ANY if math.isnan(term) else (term, term)
 
 
@@ -89,6 +90,38 @@ def _of_sum(total: Sum) -> Range:
         math.ceil(low) if low > -math.inf else -math.inf,
         math.floor(high) if high < math.inf else math.inf,
     )
+
+
+def _part_by_part(total: Sum) -> Range:
+    """Exact where a line is not: in the floor of an index that runs up to the length."""
+    first = 1
+
+    def ends(x: Sum | Atom) -> tuple[Size, Size]:
+        nonlocal first
+        match x:
+            case Variable(size=size):
+                if isinstance(size, Length) and size.rate > 0:
+                    first = max(first, length.shortest_total(size, 1))
+                return 0, size - 1
+            case Floor(top, int(bottom)):
+                low, high = ends(top)
+                return low // bottom, high // bottom
+            case Sum(parts, offset) if all(isinstance(n, int) for _, n in parts):
+                each = [[end * n for end in ends(atom)[:: -1 if n < 0 else 1]] for atom, n in parts]  # type: ignore[operator]
+                return sum((low for low, _ in each), offset), sum(
+                    (high for _, high in each), offset
+                )
+        raise NoFormula
+
+    if not isinstance(total.offset, Length) or not any(
+        isinstance(x, Floor) for x, _ in total.parts
+    ):
+        return _ANY
+    try:
+        low, high = ends(total)
+    except NoFormula:
+        return _ANY
+    return _range_from(low, first)[0], _range_from(high, first)[1]
 
 
 def _share(value: Fraction | float, scale: int) -> Fraction | float:
@@ -154,7 +187,7 @@ def drift(term: Term | Atom) -> Drift:
     paces, period = [each.pace for each in inner], math.lcm(*(each.period for each in inner))
     match term:
         case Variable():
-            return Drift(Fraction(isinstance(term.size, Length)))
+            return Drift(Fraction(term.pace * isinstance(term.size, Length)))
         case Sum(parts) if all(isinstance(n, int) for n in term.numbers):
             return Drift(
                 sum((_pace(x) * length.value_at(n, 1) for x, n in parts), Fraction(0)), period

@@ -34,6 +34,7 @@ class Variable:
     size: Size
     after: Variable | None = None
     gap: int = 0
+    pace: int = 1  # how far it moves on, if it is on time, while others move by their own pace
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tickwise.errors import unsupported
+from tickwise.importers.torch.blame import users_frames
 from tickwise.importers.torch.loops import ops
 from tickwise.importers.torch.loops.numbers import COMPARISONS, DTYPES, Number, affine, kind_of
 from tickwise.importers.torch.loops.sizes import form
@@ -149,9 +150,19 @@ class Case:
             if line is not None and (line[0] or isinstance(line[1], int)):
                 return self._compare(question.op, *line)
         if not _is_plain(question):
-            return self._fact(repr(question), question, False)
+            return self._unless_forced(question)
         usual: bool = question.at(self.low)
         return usual if self.low == self.high else self._fact(repr(question), question, usual)
+
+    def _unless_forced(self, question: Number) -> bool:
+        """An answer after which the model raises needs no case."""
+        calls = tuple((frame.f_code, frame.f_lasti) for frame in users_frames())
+        place = calls, self.low, self.high, tuple(is_so for _, is_so in self.facts.values())
+        if place in self.trace.forced:
+            return self.trace.forced[place]
+        answer = self._fact(repr(question), question, False)
+        self.trace.latest = place, answer
+        return answer
 
     def _compare(self, op: str, a: int, b: Any) -> bool:
         """`a * t + b` with 0."""

@@ -14,6 +14,7 @@ from tickwise.importers.torch.loops.cases import Case
 from tickwise.importers.torch.loops.numbers import Number, extreme, period
 from tickwise.importers.torch.loops.state import is_value
 from tickwise.importers.torch.loops.steps import Column, Steps, flat, mapped, outline
+from tickwise.importers.torch.loops.strips import Strip
 from tickwise.importers.torch.reach import Opaque
 
 _WHOLE_USES = """__add__ __contains__ __delitem__ __eq__ __imul__ __iter__ __mul__ __reversed__
@@ -100,12 +101,12 @@ class Collection:
         (start, step), trace = self.pattern(cases), cases[0].trace
         like = next(added for case in cases if (added := self.added.get(case)))
         length, width = (cases[0].rounds.count - start + step - 1) // step, len(flat(like[0]))
-        numbers = iter(range(width))
+        numbers, is_plain = iter(range(width)), (start, step, len(like)) == (0, 1, 1)
 
         def column(part: Any) -> Any:
             at = next(numbers)
             if not is_value(part):
-                if isinstance(part, Tensor):
+                if isinstance(part, Tensor) or (isinstance(part, Strip) and not is_plain):
                     raise trace.stop(_uneven())
                 return part
             each = [results[self, at + width * entry] for entry in range(len(like))]

@@ -81,7 +81,8 @@ class Number(Opaque):
     def at(self, t: int) -> Any:
         """The value of a positional one in that round."""
         values = (x.at(t) if isinstance(x, Number) else x for x in self.operands)
-        return t if self.op == "round" else self.kind(_IN_PYTHON[self.op](*values))
+        found = t if self.op == "round" else _IN_PYTHON[self.op](*values)
+        return found if self.reads_length else self.kind(found)
 
     def tensor(self, rounds: torch.Tensor | None = None) -> torch.Tensor:
         """In its own round, or else in each of these."""

@@ -14,6 +14,7 @@ from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.importers.torch.loops import ops
 from tickwise.importers.torch.loops.numbers import Number, kind_of
 from tickwise.importers.torch.loops.sizes import form
+from tickwise.importers.torch.loops.strips import Strip, sized_by_the_round
 from tickwise.importers.torch.reach import Opaque
 from tickwise.torch_private import is_known
 
@@ -113,6 +114,11 @@ class Steps(Opaque, list[Any]):
         return column.stacked(self.length, self.trace.device)
 
     def joined(self, dim: int) -> Any:
+        if isinstance(strip := self.columns, Strip):
+            mask = strip.of_all_rounds(self.length, self.trace.device) if dim in (0, -2) else None
+            if mask is None:
+                raise self.trace.stop(sized_by_the_round())
+            return mask
         column, y = self.columns, self.stacked()
         dim %= y.ndim - 1
         if column.size and column.size > 1:  # the last block may be short
@@ -171,6 +177,8 @@ class Steps(Opaque, list[Any]):
         stop = stop if is_known(stop <= self.length) else torch.sym_min(stop, self.length)
 
         def moved(x: Any) -> Any:
+            if isinstance(x, Strip):
+                raise self.trace.stop(sized_by_the_round())
             is_own = isinstance(x, Column)
             return replace(x, start=x.start + start * x.step, step=x.step * step) if is_own else x
 
@@ -182,6 +190,11 @@ class Steps(Opaque, list[Any]):
     def __radd__(self, other: Any) -> Any:
         return self.trace.unseen([*other, Rest(self)])
 
+    def append(self, entry: Any) -> None:
+        """It is then a plain list in all but its type, and can only be joined."""
+        list.__init__(self, [Rest(self.copy()), entry])
+        self.__class__ = Extended  # type: ignore[assignment]
+
     def copy(self) -> Steps:
         return Steps(self.trace, self.length, self.columns)
 
@@ -192,9 +205,16 @@ class Steps(Opaque, list[Any]):
         return "[...]"
 
 
-for _name in (*_OTHER_USES, "append", "extend", "__iadd__"):
+for _name in (*_OTHER_USES, "extend", "__iadd__"):
     setattr(Steps, _name, Steps._refuse)
 Steps.reverse = Steps.__reversed__  # type: ignore[assignment]
+
+
+class Extended(Opaque, list[Any]):
+    def _refuse(self, *_: Any) -> Any:
+        raise list.__getitem__(self, 0).steps.trace.stop(misuse())
+
+    __len__ = __getitem__ = __reversed__ = _refuse
 
 
 def zipped(steps: Iterable[Steps]) -> Steps:

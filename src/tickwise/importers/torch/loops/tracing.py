@@ -36,6 +36,7 @@ from tickwise.importers.torch.loops.steps import (
     misuse,
     zipped,
 )
+from tickwise.importers.torch.loops.strips import FILLS, Strip, sized_by_the_round, taking_any_sizes
 from tickwise.importers.torch.reach import Slot
 from tickwise.importers.torch.watching import Watch
 from tickwise.torch_private import is_fake, schema
@@ -53,8 +54,12 @@ class Stopped(Exception):
 
 
 class LoopTrace(TorchFunctionMode):
-    def __init__(self, model: torch.nn.Module, watch: Watch, device: torch.device) -> None:
+    def __init__(
+        self, model: torch.nn.Module, watch: Watch, device: torch.device, forced: dict[Any, bool]
+    ) -> None:
         super().__init__()
+        self.forced = forced  # answers to questions on data, where the other makes the model raise
+        self.latest: tuple[Any, bool] | None = None  # such a question in the running case
         self.model, self.watch, self.device = model, watch, device
         self.serials = itertools.count()
         self._blocker_met: Blocker | None = None
@@ -66,6 +71,7 @@ class LoopTrace(TorchFunctionMode):
         self._varying: set[Any] = set()  # memory whose values depend on the round
         self._makers: dict[int, tuple[Tensor, Case]] = {}
         self._made: set[Any] = set()  # the memory that the running case has made
+        self._filled: dict[Any, Strip] = {}  # by their memory
         self._adoption = Adoption(self.as_steps)
         self._unseen: list[tuple[Rest | Loop, Blocker]] = []
 
@@ -128,8 +134,9 @@ class LoopTrace(TorchFunctionMode):
     def running(self, loop: Loop, case: Case) -> Iterator[None]:
         self.loop, self.case, self._made = loop, case, set()
         try:
-            with torch.fx.traceback.annotate({ops.CASE: case.serial}):
+            with torch.fx.traceback.annotate({ops.CASE: case.serial}), taking_any_sizes():
                 yield
+            self.latest = None
         except GeneratorExit:
             refusal = unsupported(
                 "leaves a loop over time before its end",
@@ -328,6 +335,8 @@ class LoopTrace(TorchFunctionMode):
         map_aggregate((tuple(args), options), operands.append)
         if any(isinstance(x, Rest) for x in operands):
             raise self.stop(misuse())
+        if (strip := self._strip(func, name, args, options, operands)) is not None:
+            return strip
         for x in operands:
             self._doubts.pop(id(x), None)
         if loop is None or case is None:
@@ -357,6 +366,11 @@ class LoopTrace(TorchFunctionMode):
             made = {memory(y) for y in flat(result) if isinstance(y, Tensor)}
             if made and not name.startswith((*_SHAPED_LIKE, "blocks_of")):
                 loop.frames.read_whole |= {memory(x) for x in tensors if time_axes(x)} - made
+        if name in FILLS and result.ndim == 2:
+            height, width = result.shape
+            self._filled[memory(result)] = Strip(height, (width,), (FILLS[name],), result.dtype)
+        else:  # it may be written or viewed
+            self._filled = {k: v for k, v in self._filled.items() if k not in map(memory, tensors)}
         varies = any(isinstance(x, Number) for x in operands) or any(map(self.varies, tensors))
         for y in flat(result):
             if isinstance(y, Tensor) and y.layout == torch.strided:
@@ -364,6 +378,33 @@ class LoopTrace(TorchFunctionMode):
                 self._made |= {memory(y)} - {*map(memory, tensors)}
                 self._varying |= {memory(y)} if varies and not time_axes(y) else set()
         return result
+
+    def _strip(
+        self,
+        func: Any,
+        name: str,
+        args: Sequence[Any],
+        options: dict[str, Any],
+        operands: list[Any],
+    ) -> Strip | None:
+        """If the call makes one. A plain tensor that a round fills may become a part of one."""
+        if name in FILLS and self.case is not None:
+            like, sizes = (
+                args[: "new" in name],
+                flat([*args["new" in name :], options.get("size", ())]),
+            )
+            if len(sizes) == 2 and any(isinstance(n, Number) for n in sizes):
+                for n in sizes:
+                    self._doubts.pop(id(n), None)
+                dtype = func(*like, (), **{k: v for k, v in options.items() if k != "size"}).dtype
+                return Strip(sizes[0], (sizes[1],), (FILLS[name],), dtype)
+        if not any(isinstance(x, Strip) for x in operands):
+            return None
+        if name in _JOINS and [*args, options.get("dim", 0)][1] in (1, -1):
+            strips = [x if isinstance(x, Strip) else self._filled.get(memory(x)) for x in args[0]]
+            if all(strips):
+                return Strip.side_by_side([*filter(None, strips)])
+        raise self.stop(sized_by_the_round())
 
     def assign(self, x: Tensor, index: Any, value: Any) -> None:
         loop, case = self.loop, self.case
@@ -381,7 +422,7 @@ class LoopTrace(TorchFunctionMode):
 
     def _will_write(self, x: Tensor) -> None:
         assert self.loop is not None
-        place = memory(x)
+        self._filled.pop(place := memory(x), None)
         if not self.loop.frames.will_write(place) and place not in self._made:
             self.loop.state.will_write(place, self.loop.start)
 

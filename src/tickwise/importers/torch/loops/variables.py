@@ -38,7 +38,8 @@ def read_after_loop(frame: FrameType) -> set[str]:
     """Also by its callers, through its arguments."""
     code = frame.f_code
     end = _instructions(code)[0][_place(code, frame.f_lasti)].argval
-    return {*_live(code, end), *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return {*_live(code, end), *filter(str.isidentifier, arguments)}
 
 
 def roots(frame: FrameType, names: set[str]) -> Iterator[tuple[Path, Slot]]:

@@ -12,12 +12,14 @@ from tickwise.errors import Refusal, not_streamable, unsupported
 from tickwise.ir import Length, Size
 from tickwise.ops.array import Array, Operand, lift, static
 from tickwise.ops.broadcast import two_time_axes
+from tickwise.ops.composites.attention.in_parts import attend_in_parts
 from tickwise.ops.composites.attention.key_windows import attend_over_time
 from tickwise.ops.composites.attention.masks import CAUSAL, PairMask, hides
 from tickwise.ops.composites.attention.patterns import hides_no_more
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import dropout, in_train_mode
 from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.indexing.sequences import Joined, each_part
 from tickwise.ops.composites.indexing.shapes import repeat_interleave, transpose
 from tickwise.ops.composites.products import linear, reductions
 from tickwise.ops.table import aten
@@ -32,10 +34,10 @@ _HIGHEST_FILL, _HIGHEST_SCALED_FILL = -1000, -100
     takes="query key value attn_mask dropout_p is_causal scale enable_gqa",
 )
 def attention(
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    mask: Operand | PairMask | tuple[PairMask, ...] | None,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: "Operand | PairMask | tuple[PairMask, ...] | Scores | None",
     dropout_rate: float,
     is_causal: bool,
     scale: float | None,
@@ -43,9 +45,18 @@ def attention(
     *,
     cap: float | None = None,
 ) -> Array:
-    q, k, v = lift(query), lift(key), lift(value)
     if dropout_rate > 0:
         raise in_train_mode("dropout makes the result random")
+    if isinstance(mask, Scores):  # a further product, and the masks that were added to it
+        own = matmul(query, transpose(lift(key), -1, -2))
+        both = own.scaled(own.query.shape[-1] ** -0.5 if scale is None else scale).plus(mask)
+        return attention(both.query, both.key, value, both.masks, 0, is_causal, 1.0)
+    if _differ_in_rate(query, key, value) and not is_causal and cap is None:
+        own = mask if isinstance(mask, tuple) else (mask,) if isinstance(mask, PairMask) else ()
+        factor = query.shape[-1] ** -0.5 if scale is None else scale
+        y: Array = attend_in_parts(query * factor, key, value, own)
+        return y
+    q, k, v = lift(query), lift(key), lift(value)
     q = q * (q.static_size(-1, "compares") ** -0.5 if scale is None else scale)
     if k.time_axis == k.rank - 2:
         if q.time_axis != q.rank - 2:
@@ -72,6 +83,19 @@ def attention(
     return linear.matmul(p.where(all_hidden, 0, reductions.softmax(scores, -1)), v)
 
 
+def _differ_in_rate(*operands: Any) -> bool:
+    if any(_time_from_end(x) != -2 for x in operands):
+        return False
+    rates = {x.shape[-2].rate for x in operands}
+    return len(rates) > 1 or any(isinstance(x, Joined) for x in operands)
+
+
+def _time_from_end(x: Any) -> int | None:
+    return (
+        x.time_axis - x.rank if isinstance(x, Array | Joined) and x.time_axis is not None else None
+    )
+
+
 def _unknown_change() -> Refusal:
     return unsupported(
         "uses attention scores for more than a scale, a mask or bias of positions, and a softmax",
@@ -83,8 +107,8 @@ def _unknown_change() -> Refusal:
 class Scores:
     """`query @ key` over time, held back until its softmax meets the values."""
 
-    query: Array
-    key: Array
+    query: Any  # an `Array`, or `Joined` ones
+    key: Any
     masks: tuple[PairMask, ...] = ()  # all additive
     normalised: bool = False
     fill: float = -1e4  # the highest score that a hidden key may have
@@ -92,7 +116,7 @@ class Scores:
 
     @property
     def rank(self) -> int:
-        return max(self.query.rank, self.key.rank)
+        return int(max(self.query.rank, self.key.rank))
 
     def permute(self, order: list[int]) -> "Scores":
         if order != sorted(order):
@@ -140,14 +164,19 @@ class Scores:
 
 
 @aten("matmul", "mm", "bmm", takes="self other|mat2")
-def matmul(a: Any, b: Any) -> Array | Scores:
-    b_time = b.time_axis - b.rank if isinstance(b, Array) and b.time_axis is not None else None
+def matmul(a: Any, b: Any) -> Any:
+    b_time = _time_from_end(b)
     if isinstance(a, Scores) and a.normalised and b_time == -2:
         return attention(a.query, a.key, b, a.masks, 0, False, 1.0, cap=a.cap)
     if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
         raise two_time_axes()
-    if isinstance(a, Array) and a.time_axis == a.rank - 2 and b_time == -1 and b.rank > 1:
-        return Scores(a, transpose(b, -1, -2))
+    if _time_from_end(a) == -2 and b_time == -1 and b.rank > 1:
+        key = (
+            b.map(lambda x: transpose(x, -1, -2)) if isinstance(b, Joined) else transpose(b, -1, -2)
+        )
+        return Scores(a, key)
+    if isinstance(a, Joined) or isinstance(b, Joined):
+        return each_part(linear.matmul, [a, b])
     return linear.matmul(a, b)
 
 

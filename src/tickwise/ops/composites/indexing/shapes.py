@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import NotStreamable, Refusal, not_streamable, unsupported
-from tickwise.ir import BOOL, Length, Size, Window, length
+from tickwise.ir import BOOL, INDEX, Length, Size, Window, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, Operand, along, known_value, lift, static, wrap
 from tickwise.ops.broadcast import common_dtype, two_time_axes
@@ -22,8 +22,9 @@ from tickwise.ops.composites.elementwise.pointwise import (
     sub,
     where,
 )
-from tickwise.ops.composites.indexing.gather import arange, positions, take
+from tickwise.ops.composites.indexing.gather import arange, gather, positions, take
 from tickwise.ops.composites.indexing.join import join_static
+from tickwise.ops.composites.indexing.sequences import Joined, OneAfterAnother, parts_of
 from tickwise.ops.composites.sliding.windows import (
     filled,
     fixed_offset,
@@ -31,8 +32,11 @@ from tickwise.ops.composites.sliding.windows import (
     pad_with,
     repeated_value,
     shifted,
+    windows,
 )
-from tickwise.ops.table import aten, aten_table
+from tickwise.ops.primitives.time import Unfold
+from tickwise.ops.primitives.views import Reshape
+from tickwise.ops.table import ATEN, aten, aten_table
 
 _NO_END = 2**62  # `x[a:]` is exported with the largest int64 as its end
 
@@ -60,26 +64,66 @@ def _keeps_the_end() -> Refusal:
 
 
 class LastFrame(FirstFrames):
-    """Copies of the last frame, held back likewise: `cat` can put them after their sequence."""
+    """The last few, or copies of one, held back likewise: `cat` can put them after a sequence."""
 
-    def __init__(self, source: Array, axis: int, repeats: Any = 1) -> None:
-        super().__init__(source, axis, 1, repeats)  # which may vary with the length here
+    def __init__(self, source: Array, axis: int, repeats: Any = 1, count: int = 1) -> None:
+        super().__init__(source, axis, count, repeats)  # which may vary with the length here
         Refusal.__init__(self, NotStreamable, _keeps_the_end().reason, _keeps_the_end().fix)
 
 
 def _on_last_frame(op: str, *arguments: Any) -> Array:
     match op, arguments:
-        case ("repeat" | "expand", (LastFrame(repeats=1) as tail, sizes, *_)):
+        case ("repeat" | "expand", (LastFrame(repeats=1, count=1) as tail, sizes, *_)):
             if _grows_only(op, tail, sizes) and length.rate(sizes[tail.axis]) == 0:
                 raise LastFrame(tail.source, tail.axis, sizes[tail.axis])
         case ("cat" | "concat" | "concatenate", ([*rest, Array() as x, LastFrame() as tail], dim)):
             is_own = (x.tensor, x.axes) == (tail.source.tensor, tail.source.axes)
-            if is_own and x.axis(dim) == tail.axis:
+            if x.axis(dim) == tail.axis and not rest and (y := _last_window(x, tail)) is not None:
+                return y
+            if is_own and x.axis(dim) == tail.axis and tail.count == 1:
                 parts = [*rest, pad_axis(x, tail.axis, 0, tail.repeats, "replicate")]
                 if any(isinstance(part, FirstFrames) for part in rest):
                     return on_first_frames(op, parts, dim)
                 return cat(parts, dim)
     raise _keeps_the_end()
+
+
+def _last_window(x: Array, tail: LastFrame) -> Array | None:
+    """After windows of a sequence, one more that is moved back so as to end with that sequence."""
+    source, size, tensor = tail.source, tail.count, x.isolated(tail.axis).tensor
+    while (node := current().producers.get(tensor)) and isinstance(node.op, Reshape | Unfold):
+        tensor = node.inputs[0]
+    window, read = primitives.window_behind(tensor) or (Window(), None)
+    if read is not source.tensor or x.isolated(tail.axis).axes != source.axes or tail.repeats != 1:
+        return None
+    count, step = (tensor.frames or 0) + 1, window.stride
+    beyond = length.late_values(window.start + (count - 1) * step + size - source.frames)
+    is_next = window.start >= step - 1 and 0 <= beyond.min() <= beyond.max() < step
+    if not is_next or (window.size, window.dilation) != (size, 1) or step == 1:
+        return None
+    current().require(source.frames - size - 1 - window.start + step, "a longer input")
+    wide = Window(size + step - 1, step, start=window.start - step + 1, fill=0.0)
+    arrived = windows(filled([source.frames], 1, INDEX), 0, wide, count)
+    first = ATEN["sum"](arrived, [1], True) - size
+    blocks = windows(source.move(tail.axis, 0), 0, wide, count)
+    index = (first + np.arange(size)).reshape([count, *[1] * (source.rank - 1), size])
+    y = gather(blocks, -1, expand(index, [*blocks.shape[:-1], size]))
+    return y.move(-1, 1).merge(0, 1).move(0, tail.axis)
+
+
+def on_joined(op: str, *arguments: Any) -> Any:
+    """Lower an op that has `Joined` sequences among its arguments; None if it is for each part."""
+    match op, arguments:
+        case ("slice", (Joined() as x, dim, start, end, 1)) if dim % x.rank == x.time_axis:
+            size = x.shape[dim]
+            return x.between(
+                _clamped(start, size, 0), length.minimum(_clamped(end, size, size), size)
+            )
+        case ("cat" | "concat" | "concatenate", (parts, dim)):
+            first = next(x for x in parts if isinstance(x, Joined))
+            if dim % first.rank == first.time_axis:
+                return cat([part for x in parts for part in parts_of(x)], dim)
+    return None
 
 
 def _grows_only(op: str, frame: FirstFrames, sizes: Sequence[Size]) -> bool:
@@ -245,8 +289,10 @@ def slice_axis(x: Operand, dim: int, start: Size | None, end: Size | None, step:
         return shifted(x, axis, kept.start, len(kept), step=step)
     first, last = _clamped(start, size, 0), _clamped(end, size, size)
     if length.rate(first) > 0:
-        is_last = last == size and first in (size - 1, length.maximum(size - 1, 0))
-        raise LastFrame(x, axis) if is_last else _keeps_the_end()
+        count = length.eventual(size - first)
+        if length.minimum(last, size) != size or step != 1 or not isinstance(count, int):
+            raise _keeps_the_end()
+        raise LastFrame(x, axis, count=count)
     if length.rate(last) == 0:
         raise FirstFrames(
             x, axis, last if first == 0 and step == 1 and isinstance(last, int) else 0
@@ -332,9 +378,9 @@ def cat(operands: Sequence[Operand], dim: int) -> Array:
         return join_static(parts, axis)
     growing = [index for index, part in enumerate(parts) if length.rate(part.shape[axis]) > 0]
     if len(growing) != 1:
-        raise not_streamable(
-            "puts one sequence after another", "join them on another axis, or use two streams"
-        )
+        is_plain = all(part.time_axis == axis and part.axes[axis][0] == 0 for part in parts)
+        is_plain &= len(growing) == len(parts)
+        raise OneAfterAnother([part.isolated(axis) for part in parts] if is_plain else ())
     x = parts[growing[0]]
     for part in parts[growing[0] + 1 :]:
         if (value := repeated_value(part)) is None:
