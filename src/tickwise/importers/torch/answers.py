@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
-from tickwise.importers.torch.blame import is_users, users_frames
+from tickwise.importers.torch.blame import is_users, running_at, users_frames
 
 _MOST_OPEN = 3  # questions in one trace that may go either way
 
@@ -21,7 +21,7 @@ class TooManyQuestions(Exception):
 class Question:
     """The same calls, after the same answers. Layers in a loop ask the same question."""
 
-    calls: tuple[tuple[Any, int], ...]
+    calls: tuple[Any, ...]
     earlier: tuple[bool, ...]
     stack: traceback.StackSummary = field(compare=False)
     callers: list[int] = field(compare=False)  # the id of each method's object, innermost first
@@ -48,7 +48,7 @@ class Answers:
 
     def next(self) -> bool:
         own = users_frames()
-        calls = tuple((f.f_code, f.f_lasti) for f in own)
+        calls = tuple(map(running_at, own))
         callers = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(own[0])]
         stack = traceback.extract_stack(own[0], limit=1)
         question = Question(calls, tuple(self.given), stack, callers)

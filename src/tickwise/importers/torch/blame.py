@@ -1,6 +1,7 @@
 """Points at the user's line behind a node, a guard or a failed trace."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import sympy
@@ -44,6 +45,17 @@ def users_frames() -> list[FrameType]:
             break
         frames += [frame] * is_users(frame.f_code.co_filename)
     return frames
+
+
+def running_at(frame: FrameType) -> tuple[Any, ...]:
+    """Where in its source a function is. The offset of a call changes as Python warms up."""
+    return frame.f_code, _positions(frame.f_code)[frame.f_lasti // 2]
+
+
+@functools.lru_cache(1024)
+def _positions(code: CodeType) -> list[Any]:
+    """Without columns, as under `-X no_debug_ranges`, only the offset tells two calls apart."""
+    return [at if None in place else place for at, place in enumerate(code.co_positions())]
 
 
 def users_line(stack: Sequence[Any]) -> str:

@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tickwise.importers.torch.answers import Answers
-from tickwise.importers.torch.blame import is_users, users_frames
+from tickwise.importers.torch.blame import is_users, running_at, users_frames
 from tickwise.importers.torch.rehearsal import Caches
 from tickwise.torch_private import expression, guards_of_tensor, place_of_guard
 
@@ -84,7 +84,7 @@ class Watch(TorchFunctionMode):
             raise self.stop()
         frames = users_frames()
         self.caches.remember((f.f_globals for f in frames), is_users)  # before they store a result
-        if frames and self.path[-1:] != [place := (frames[0].f_code, frames[0].f_lasti)]:
+        if frames and self.path[-1:] != [place := running_at(frames[0])]:
             self.path.append(place)
         self._read_guards(in_call=False)
         result = func(*args, **(kwargs or {}))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import BOOL, Graph, Kind, Length, Node, Role, Size, Tensor, Window, length
+from tickwise.ir import BOOL, Graph, Kind, Length, Node, Role, Size, Tensor, Window, constant, length
 from tickwise.ops import primitives
 from tickwise.ops.array import Array, along, from_order, lift, static
 from tickwise.ops.builder import current
@@ -18,10 +18,10 @@ from tickwise.ops.composites.indexing.shapes import expand, select, stack
 from tickwise.ops.composites.scans import FinalState
 from tickwise.ops.composites.sliding.windows import filled, shifted, windows
 from tickwise.ops.primitives.base import joint_frames, producer
-from tickwise.ops.primitives.pointwise import Cast
+from tickwise.ops.primitives.pointwise import ADD, Cast
 from tickwise.ops.primitives.products import Dense
 from tickwise.ops.primitives.time import Position
-from tickwise.ops.primitives.views import Reshape
+from tickwise.ops.primitives.views import Concat, Reshape
 
 # From one item of each sequence and the carries: the next carries, and the outputs.
 Step: TypeAlias = Callable[[list[Any], list[Any]], tuple[Sequence[Any], Sequence[Any]]]
@@ -94,7 +94,8 @@ def _over_time(step: Step, sequences: list[Array], starts: list[Array]) -> list[
     for item in stacked.keys() & builder.index_ranges.keys():
         builder.source = source
         note_range(stacked[item], builder.index_ranges[item])
-    cut = _Cut(builder.nodes[begin:], stacked, rounds.frames)
+    nodes = _with_split_products(builder.nodes[begin:], firsts)
+    cut = _Cut(nodes, stacked, rounds.frames)
     cut.scan(firsts, nexts, [y.tensor for y in outputs], source)
     results = [Array(cut.for_all_time(y.tensor), ((0,), *y.axes)) for y in outputs]
     builder.source = source
@@ -245,6 +246,27 @@ class _Cut:
             builder.add(node.op, [stacked.get(each, each) for each in node.inputs], outputs)
             stacked.update(zip(node.outputs, outputs, strict=True))
         return stacked[x]
+
+
+def _with_split_products(nodes: list[Node], carries: Iterable[Tensor]) -> list[Node]:
+    """A weight on a frame and a state side by side is two, of which one need not wait."""
+    recurrent, found = _after(nodes, carries), []
+    for node in nodes:
+        join = producer(node.inputs[0], Concat) if node.op == Dense(1) else None
+        parts = join[1].inputs if join and join[0].axis == len(node.inputs[0].frame) else ()
+        waits = [x in recurrent for x in parts]
+        if len(parts) != 2 or waits[0] == waits[1] or len(node.inputs[1].frame) != 2:
+            found.append(node)
+            continue
+        (_, matrix, bias), y = node.inputs, node.output
+        halves = np.split(matrix.held.read(), [parts[0].frame[-1]], 1)
+        biases = [bias, constant(np.zeros(bias.frame, bias.dtype))]
+        shares = _single(y), _single(y)
+        for x, half, own, share in zip(parts, halves, biases, shares, strict=True):
+            operands = x, constant(half, matrix.name), own
+            found.append(Node(node.op, operands, (share,), node.source))
+        found.append(Node(ADD, shares, (y,), node.source))
+    return found
 
 
 def _after(nodes: Sequence[Node], sources: Iterable[Tensor]) -> set[Tensor]:

@@ -38,7 +38,7 @@ class Adoption:
             sys.settrace(self._before)
             for frame, (function, of_opcodes) in self._traced.items():
                 frame.f_trace, frame.f_trace_opcodes = function, of_opcodes
-            self.is_waiting, self._traced = False, {}
+            self.is_waiting, self.was_sliced, self._traced = False, False, {}
 
     def _follow(self, frame: FrameType) -> None:
         self._traced[frame] = frame.f_trace, frame.f_trace_opcodes

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tickwise.errors import unsupported
-from tickwise.importers.torch.blame import users_frames
+from tickwise.importers.torch.blame import running_at, users_frames
 from tickwise.importers.torch.loops import ops
 from tickwise.importers.torch.loops.numbers import COMPARISONS, DTYPES, Number, affine, kind_of
 from tickwise.importers.torch.loops.sizes import form
@@ -156,7 +156,7 @@ class Case:
 
     def _unless_forced(self, question: Number) -> bool:
         """An answer after which the model raises needs no case."""
-        calls = tuple((frame.f_code, frame.f_lasti) for frame in users_frames())
+        calls = tuple(map(running_at, users_frames()))
         place = calls, self.low, self.high, tuple(is_so for _, is_so in self.facts.values())
         if place in self.trace.forced:
             return self.trace.forced[place]

@@ -173,10 +173,13 @@ class LoopTrace(TorchFunctionMode):
             raise self.stop(
                 unsupported("loops over time in a generator", "collect the results in a list")
             )
+        is_comprehension = variables.builds_a_list(frame)
+        if is_comprehension and id(frame.f_globals) not in self.watch.shadowed:
+            raise self.watch.stop()  # its list may go straight to a builtin
         self.has_loops = True
         loop = Loop(self, steps, frame)
         yield from loop.run()
-        if variables.builds_a_list(frame):
+        if is_comprehension:
             self._wait_for(loop)
 
     def unseen(self, entries: list[Any]) -> list[Any]:
