@@ -299,3 +299,50 @@ def test_a_step_file_on_the_command_line(tickwise):
     for command in (f"bench {options} --seconds 0", f"compile {options} -o step.tick"):
         assert tickwise(command).status == 0
     assert tickwise("check step.tick --fixed 2").out.startswith("ok")
+
+
+class Shifting(nn.Module):
+    """Three dilated layers with their pasts in one cache, and a recurrence between two of them."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv1d(8, 8, 2, dilation=41) for _ in range(3))
+        self.register_buffer("cache", torch.full((3, 1, 8, 41), start))
+        self.register_buffer("level", torch.zeros(1, 8, 1))
+        self.register_buffer("line", torch.zeros(1, 60, 8))
+
+    def forward(self, x):
+        pasts = []
+        for at, conv in enumerate(self.convs):
+            x = torch.cat([self.cache[at], x], 2)
+            pasts.append(x[..., -41:])
+            x = conv(x).tanh()
+            if at == 0:
+                self.level = 0.5 * self.level + x.mean(2, keepdim=True)
+                x = x + self.level
+        self.cache = torch.stack(pasts)
+        self.line = self.line.roll(-3, 1)
+        self.line[:, -3:] = x.mT
+        return x + self.level + self.line.mean(1)[..., None]
+
+
+@pytest.mark.parametrize("start", [0.0, 0.25])
+def test_a_cache_that_is_only_shifted_is_a_history(start):
+    model, x = Shifting(start), torch.randn(1, 8, 200)
+    program = tw.compile(model, x[..., :3], hop=3, out_time_dim=2)
+    assert [carry.frame_size for carry in program._interface.machine.carries] == [8]
+    expected = torch.cat([model(block) for block in x[..., :198].split(3, 2)], 2)
+    stream = program.stream()
+    first = stream.push(x[..., :100])
+    assert_equal(
+        torch.cat([first, program.resume(stream.snapshot()).push(x[..., 100:])], 2), expected
+    )
+
+
+def test_a_shifted_cache_that_feeds_itself_or_starts_unevenly_stays_a_carry():
+    def echo(x, past, other):
+        y = x + 0.5 * past[..., :2] + other[..., :2]
+        return y, torch.cat([past[..., 2:], y], 2), torch.cat([other[..., 2:], x], 2)
+
+    x, states = torch.randn(1, 8, 200), [torch.zeros(1, 8, 64), torch.randn(1, 8, 64)]
+    assert tw.check(Apply(echo), (x[..., :2], *states), state={1: 1, 2: 2}, frames=300).ok

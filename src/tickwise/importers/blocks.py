@@ -16,8 +16,9 @@ from tickwise.ir import TIME, Graph, Tensor, constant
 from tickwise.ir.model import Model
 from tickwise.ops import primitives
 from tickwise.ops.array import from_order
-from tickwise.ops.builder import Builder
+from tickwise.ops.builder import Builder, current
 from tickwise.ops.composites import noise
+from tickwise.ops.composites.staging import Stages
 
 _Example = TypeVar("_Example", bound=Example)
 _CHECKED_HOPS = 6
@@ -84,6 +85,22 @@ def _positions(keys: Any, names: Sequence[str], count: int, kind: str) -> list[i
             known = [*names] if any(names) else f"numbered 0 to {count - 1}"
             raise BadInput(f"state: there is no {kind} {key!r}; the {kind}s are {known}")
     return found
+
+
+def _scanned(
+    body: Graph, sequences: list[Tensor], firsts: list[Tensor], captured: list[Tensor]
+) -> list[Tensor]:
+    """One scan, unless a cache that the body only shifts can be a history."""
+    items, carries = body.inputs[: len(sequences)], body.inputs[len(sequences) :][: len(firsts)]
+    outer = dict(zip(body.inputs[len(items) + len(carries) :], captured, strict=True))
+    nodes = body.substituted(outer).nodes
+    outputs = [outer.get(y, y) for y in body.outputs]
+    pairs = (items, sequences), (carries, firsts), (carries, outputs[: len(carries)])
+    stages = Stages(nodes, *(dict(zip(*pair, strict=True)) for pair in pairs))
+    if not stages.rings:
+        return primitives.scan(body, sequences, firsts, captured, axis=0)
+    current().nodes += [node for node in nodes if node.outputs[0] not in stages.varying]
+    return stages.results(outputs[len(carries) :])
 
 
 def one_block(example: _Example) -> _Example:
@@ -174,7 +191,7 @@ class Calls:
             )
             firsts = [constant(np.array(starts[at], ports[at].dtype)) for at in self.fed]
             captured = [arrays[at].in_order() for at in fixed]
-            results = primitives.scan(body, sequences, firsts, captured, axis=0)
+            results = _scanned(body, sequences, firsts, captured)
             for at, result in zip(kept, results, strict=True):
                 y, port = from_order(result, 0), block.outputs[at]
                 if (dim := self.out_time_dim) is not None:

@@ -1,14 +1,20 @@
 """Any step as a loop over time. Only what a carry needs stays in the scan; the rest is batched."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tickwise.errors import not_streamable, unsupported
-from tickwise.ir import BOOL, Graph, Kind, Length, Node, Role, Size, Tensor, Window, constant, length
-from tickwise.ops import primitives
+from tickwise.ir import (
+    BOOL,
+    Length,
+    Size,
+    Tensor,
+    Window,
+    length,
+)
 from tickwise.ops.array import Array, along, from_order, lift, static
 from tickwise.ops.builder import current
 from tickwise.ops.composites.elementwise.complex import Complex, as_complex, is_complex
@@ -17,11 +23,11 @@ from tickwise.ops.composites.indexing.gather import note_range, positions
 from tickwise.ops.composites.indexing.shapes import expand, select, stack
 from tickwise.ops.composites.scans import FinalState
 from tickwise.ops.composites.sliding.windows import filled, shifted, windows
+from tickwise.ops.composites.staging import Stages, single
 from tickwise.ops.primitives.base import joint_frames, producer
-from tickwise.ops.primitives.pointwise import ADD, Cast
-from tickwise.ops.primitives.products import Dense
+from tickwise.ops.primitives.pointwise import Cast
 from tickwise.ops.primitives.time import Position
-from tickwise.ops.primitives.views import Concat, Reshape
+from tickwise.ops.primitives.views import Reshape
 
 # From one item of each sequence and the carries: the next carries, and the outputs.
 Step: TypeAlias = Callable[[list[Any], list[Any]], tuple[Sequence[Any], Sequence[Any]]]
@@ -74,7 +80,7 @@ def _over_time(step: Step, sequences: list[Array], starts: list[Array]) -> list[
         raise unsupported("loops over time within a loop over time", "use `unfold` for one")
     rounds = Rounds(joint_frames([x.tensor for x in sequences]))
     items = [*map(rounds.item, sequences)]
-    firsts = {_single(x): x for x in (start.in_order() for start in starts)}
+    firsts = {single(x): x for x in (start.in_order() for start in starts)}
     begin, source = len(builder.nodes), builder.source
     builder.rounds = rounds
     try:
@@ -94,12 +100,10 @@ def _over_time(step: Step, sequences: list[Array], starts: list[Array]) -> list[
     for item in stacked.keys() & builder.index_ranges.keys():
         builder.source = source
         note_range(stacked[item], builder.index_ranges[item])
-    nodes = _with_split_products(builder.nodes[begin:], firsts)
-    cut = _Cut(nodes, stacked, rounds.frames)
-    cut.scan(firsts, nexts, [y.tensor for y in outputs], source)
-    results = [Array(cut.for_all_time(y.tensor), ((0,), *y.axes)) for y in outputs]
     builder.source = source
-    return results
+    stages = Stages(builder.nodes[begin:], stacked, firsts, nexts)
+    results = stages.results([y.tensor for y in outputs])
+    return [Array(x, ((0,), *y.axes)) for x, y in zip(results, outputs, strict=True)]
 
 
 class Rounds:
@@ -111,7 +115,7 @@ class Rounds:
 
     def item(self, sequence: Array) -> Array:
         x = sequence.isolated(0)
-        self.stacked[item := _single(x.tensor)] = x.tensor
+        self.stacked[item := single(x.tensor)] = x.tensor
         return Array(item, x.axes[1:])
 
     @contextlib.contextmanager
@@ -155,137 +159,6 @@ class Rounds:
         slack = x.shape[axis] - offset - step * (self.frames - 1) - size
         current().require(slack, f"whole blocks of {size} frames in its loop")
         return self.item(blocks_of(x, axis, offset, step, size, self.frames))
-
-
-def _single(x: Tensor) -> Tensor:
-    return Tensor(None, x.frame, x.dtype)
-
-
-class _Cut:
-    """Sorts the nodes of a step into those before the scan, within it and after it."""
-
-    def __init__(self, nodes: list[Node], stacked: dict[Tensor, Tensor], frames: Any) -> None:
-        self.nodes, self.frames = nodes, frames
-        self.stacked = stacked  # for a tensor of one step, the tensor of all steps
-        self.varying = _after(nodes, stacked)
-
-    def scan(
-        self,
-        firsts: dict[Tensor, Tensor],
-        nexts: dict[Tensor, Tensor],
-        wanted: Sequence[Tensor],
-        source: str,
-    ) -> None:
-        carries = self._live(nexts, wanted)
-        recurrent = _after(self.nodes, carries)
-        self.varying |= recurrent
-        if not carries:
-            return
-        updates = [nexts[carry] for carry in carries]
-        given = self._given(updates, wanted, recurrent)
-        body = self._body([*updates, *given], recurrent)
-        made = {*carries, *(y for node in body for y in node.outputs)}
-        read = dict.fromkeys([*(x for node in body for x in node.inputs), *updates])
-        outer = [x for x in read if x not in made and x.kind is not Kind.CONSTANT]
-        items = [x for x in outer if x in self.varying] or [next(iter(self.stacked))]
-        captured = [x for x in outer if x not in self.varying]
-        sequences = [self.for_all_time(x) for x in items]
-        graph = _copy(Graph((*items, *carries, *captured), tuple(body), (*updates, *given)))
-        current().source = source
-        results = primitives.scan(graph, sequences, [firsts[x] for x in carries], captured, axis=0)
-        self.stacked.update(zip(given, results, strict=True))
-
-    def _live(self, nexts: dict[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
-        live: list[Tensor] = []
-        while True:
-            needs = [*wanted, *(nexts[carry] for carry in live)]
-            read = {*needs, *(x for node in self._before(needs) for x in node.inputs)}
-            if live == (live := [carry for carry in nexts if carry in read]):
-                return live
-
-    def _before(self, results: Sequence[Tensor]) -> Sequence[Node]:
-        return Graph((), tuple(self.nodes), tuple(results)).pruned().nodes
-
-    def _given(
-        self, updates: Sequence[Tensor], wanted: Sequence[Tensor], recurrent: Collection[Tensor]
-    ) -> list[Tensor]:
-        """What the scan gives. A large state stays inside, unless a weight waits for it."""
-        inside = set(self._before(updates))
-        after = [x for x in self._before(wanted) if x not in inside and x.outputs[0] in recurrent]
-        made = {y for node in after for y in node.outputs}
-        read = dict.fromkeys([*wanted, *(x for node in after for x in node.inputs)])
-        early = [x for x in read if x in recurrent and x not in made]
-        late = [x for x in dict.fromkeys(wanted) if x in recurrent]
-        has_weights = any(isinstance(node.op, Dense) for node in after)
-        is_small = sum(x.nbytes for x in early) <= 2 * sum(x.nbytes for x in late)
-        return early if has_weights or is_small else late
-
-    def _body(self, results: Sequence[Tensor], recurrent: Collection[Tensor]) -> list[Node]:
-        """A view of an item is taken inside, since it may repeat what it is taken of."""
-        needed, kept = set(results), []
-        for node in reversed(self.nodes):
-            y = node.outputs[0]
-            is_view = node.op.role is Role.VIEW and y in self.varying
-            if needed.intersection(node.outputs) and (y in recurrent or is_view):
-                needed.update(node.inputs)
-                kept.append(node)
-        return kept[::-1]
-
-    def for_all_time(self, x: Tensor) -> Tensor:
-        if x not in self.varying:
-            return primitives.repeat(x, self.frames)
-        builder, stacked = current(), self.stacked
-        needed, missing = {x}, []
-        for node in reversed(self.nodes):
-            if any(y in needed and y in self.varying and y not in stacked for y in node.outputs):
-                needed.update(node.inputs)
-                missing.append(node)
-        for node in reversed(missing):
-            builder.source = node.source
-            outputs = [Tensor(self.frames, y.frame, y.dtype) for y in node.outputs]
-            builder.add(node.op, [stacked.get(each, each) for each in node.inputs], outputs)
-            stacked.update(zip(node.outputs, outputs, strict=True))
-        return stacked[x]
-
-
-def _with_split_products(nodes: list[Node], carries: Iterable[Tensor]) -> list[Node]:
-    """A weight on a frame and a state side by side is two, of which one need not wait."""
-    recurrent, found = _after(nodes, carries), []
-    for node in nodes:
-        join = producer(node.inputs[0], Concat) if node.op == Dense(1) else None
-        parts = join[1].inputs if join and join[0].axis == len(node.inputs[0].frame) else ()
-        waits = [x in recurrent for x in parts]
-        if len(parts) != 2 or waits[0] == waits[1] or len(node.inputs[1].frame) != 2:
-            found.append(node)
-            continue
-        (_, matrix, bias), y = node.inputs, node.output
-        halves = np.split(matrix.held.read(), [parts[0].frame[-1]], 1)
-        biases = [bias, constant(np.zeros(bias.frame, bias.dtype))]
-        shares = _single(y), _single(y)
-        for x, half, own, share in zip(parts, halves, biases, shares, strict=True):
-            operands = x, constant(half, matrix.name), own
-            found.append(Node(node.op, operands, (share,), node.source))
-        found.append(Node(ADD, shares, (y,), node.source))
-    return found
-
-
-def _after(nodes: Sequence[Node], sources: Iterable[Tensor]) -> set[Tensor]:
-    found = set(sources)
-    for node in nodes:
-        if found.intersection(node.inputs):
-            found.update(node.outputs)
-    return found
-
-
-def _copy(graph: Graph) -> Graph:
-    """With tensors of its own, since a tensor belongs to one graph."""
-    own = {x: _single(x) for x in (*graph.inputs, *(y for n in graph.nodes for y in n.outputs))}
-
-    def renamed(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(own.get(x, x) for x in tensors)
-
-    nodes = (Node(n.op, renamed(n.inputs), renamed(n.outputs), n.source) for n in graph.nodes)
-    return Graph(renamed(graph.inputs), tuple(nodes), renamed(graph.outputs))
 
 
 def blocks_of(x: Array, dim: int, start: int, step: int, size: int, count: Size) -> Array:
