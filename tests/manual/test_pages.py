@@ -21,7 +21,14 @@ from tickwise.targets.cpu.cpus import CPUS
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/guide.md", "docs/blocks.md", "docs/continual.md", "docs/distributed.md"],
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/blocks.md",
+        "docs/loops.md",
+        "docs/continual.md",
+        "docs/distributed.md",
+    ],
 )
 def test_examples_run(page):
     code = "\n".join(blocks(page, "python"))

@@ -13,6 +13,7 @@ import torch
 from torch.testing._internal import common_methods_invocations as pytorch_tests
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from tickwise.importers.torch.frozen_noise import NOISE_OPS
 from tickwise.ops.table import ATEN
 
 LENGTHS = (24, 31)  # of the example, and of a second input
@@ -31,6 +32,7 @@ pytorch_tests.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 def supported_entries():
     names = {name.split(".")[0] for name in ATEN} | set(_SPELLED_OTHERWISE.split())
+    names -= set(NOISE_OPS)  # whose numbers differ from torch's
     return [
         entry
         for entry in pytorch_tests.op_db

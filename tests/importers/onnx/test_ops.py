@@ -32,4 +32,4 @@ def test_same_padding_with_a_stride_streams_where_its_left_pad_is_fixed(tmp_path
 
 def test_the_op_list_is_current():
     listed = blocks("docs/onnx.md", "text")[-1].split()
-    assert listed == sorted({*LOWERINGS, "CastLike", "Identity", "If"})
+    assert listed == sorted({*LOWERINGS, "CastLike", "Identity", "If", "Loop", "Scan"})
