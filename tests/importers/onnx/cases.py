@@ -166,6 +166,14 @@ CASES = {
         at=[[0, 1], [1, -1]],
         to=[[1, 0], [0, 2]],
     ),
+    "scatter at computed indices": case(
+        """i = ArgMax<axis = 1>(x) top = GatherElements<axis = 1>(x, i) low = Neg(top)
+        a = ScatterElements<axis = 1>(x, i, low) b = Gather(a, picks)
+        y = ScatterND<reduction = "add">(a, to, b)""",
+        "float[2, 3, T] x",
+        picks=[0, 1],
+        to=[[1], [-1]],
+    ),
     "frames by index": case(
         f"""{TIME} stop = Sub(n, three) at = Range(zero, stop, two) column = Unsqueeze(at, last)
         index = Add(column, taps) y = Gather<axis = 2>(x, index)""",

@@ -23,9 +23,9 @@ from tickwise.ops.array import Array, known_value, length_as_value, lift, static
 from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
 from tickwise.ops.composites.elementwise import pointwise as p
-from tickwise.ops.composites.indexing import shapes
+from tickwise.ops.composites.indexing import shapes, writes
+from tickwise.ops.composites.indexing.gather import flat_index, take
 from tickwise.ops.composites.indexing.gather import gather as gather_entries
-from tickwise.ops.composites.indexing.gather import take
 from tickwise.ops.composites.sliding.framing import take_frames, take_resampled
 from tickwise.ops.composites.sliding.windows import shifted
 
@@ -148,19 +148,37 @@ def _assigned_frames(x: Array, index: PairMask, shape: Sequence[Size], updates: 
     return shapes.slice_scatter(x, after, depth - 1, start, None, 1).move(depth - 1, own)
 
 
+def _adds(call: Call) -> bool:
+    return call["reduction"] is not None and call.choice("reduction", "none", "add") == "add"
+
+
 @lowers("ScatterND")
 def scatter_nd(call: Call) -> Array:
-    x, shape, updates = call.array(0, 1), call[1].shape, call.array(2)
-    if call["reduction"] is not None:
-        call.choice("reduction", "none")
+    x, shape, updates, adds = call.array(0, 1), call[1].shape, call.array(2), _adds(call)
     check(shape and 0 < static(shape[-1:])[0] <= x.rank, f"has indices of shape {shown(shape)}")
     expected = (*shape[:-1], *x.shape[shape[-1] :])
     check(updates.rank == len(expected), f"needs updates of shape {shown(expected)}")
     for found, wanted in zip(updates.shape, expected, strict=True):
         same_size(found, wanted, "its data and updates")
-    if any(isinstance(size, Length) for size in shape) and (index := call.by_length(1)):
+    is_timed = any(isinstance(size, Length) for size in shape)
+    if is_timed and not adds and (index := call.by_length(1)):
         return _assigned_frames(x, index, shape, updates)
+    if adds or (0 not in shape and call.array(1).tensor.value is None):
+        return writes.index_put(x, shapes.unbind(call.array(1), -1), updates, adds)
     return _scattered(x, call.constant(1, "an index"), updates)
+
+
+@lowers("ScatterElements")
+def scatter_elements(call: Call) -> Array:
+    x, index, updates = call.array(0, 1), call.array(1), call.array(2)
+    check(index.rank == updates.rank == x.rank, f"indexes {shown(x.shape)} with another rank")
+    axis = call.axis(x.rank)
+    for other, (own, wanted) in enumerate(zip(x.shape, index.shape, strict=True)):
+        same_size(updates.shape[other], wanted, "its indices and updates")
+        takes_part = isinstance(own, int) and isinstance(wanted, int) and wanted < own
+        if other != axis and not takes_part:
+            same_size(own, wanted, "its data and indices")
+    return writes.scatter(x, axis, flat_index(x, {axis: index}), updates, _adds(call))
 
 
 @lowers("OneHot")

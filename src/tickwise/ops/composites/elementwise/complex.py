@@ -230,8 +230,8 @@ _PART_BY_PART = {
         cat concat concatenate stack broadcast_to moveaxis numpy_T swapaxes swapdims
         blocks_of first_frames wrapped_frame""",
     (0, 1): "copy select_scatter slice_scatter with_blocks with_frame",
-    (0, 2): "constant_pad_nd masked_fill",
-    (0, 3): "pad",
+    (0, 2): "constant_pad_nd index_put masked_fill",
+    (0, 3): "index_copy pad",
     (1, 2): "where",
 }
 _TAKE_COMPLEX = """angle conj _conj conj_physical _conj_physical real imag resolve_conj resolve_neg

@@ -1,7 +1,7 @@
 """Table look-ups: embeddings, positions and indexing by tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,14 +92,41 @@ def index_select(x: Operand, dim: int, index: Operand) -> Array:
     return y if x.rank else y.squeeze(0)
 
 
+def tensors_of(indices: Sequence[Operand | None]) -> dict[int, Array]:
+    """The index for each axis that has one."""
+    given = {axis: lift(item) for axis, item in enumerate(indices) if item is not None}
+    if any(index.dtype.kind != "i" for index in given.values()):  # uint8 is a mask too
+        raise unsupported("indexes with a mask", "use `where`")
+    return given
+
+
+def flat_index(x: Array, given: Mapping[int, Array]) -> Array:
+    """Into these axes when they are merged. It is -1 where any index is out of range."""
+    flat, is_inside = lift(np.zeros((), INDEX)), lift(np.array(True))
+    for axis, index in given.items():
+        if not isinstance(size := x.shape[axis], int):
+            raise unsupported("indexes time with a tensor", "slice it, or use `where`")
+        index = cast(index, INDEX)
+        note_range(index.tensor, range(-size, size))
+        flat = flat * size + where(index < 0, index + size, index)
+        is_inside = logical_and(is_inside, logical_and(index >= -size, index < size))
+    return where(is_inside, flat, -1)
+
+
+def gathered_axes(x: Array, axes: Sequence[int]) -> tuple[list[int], int]:
+    """An order in which indexed axes are neighbours, and where: first, unless they already were."""
+    place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    return [*others[:place], *axes, *others[place:]], place
+
+
 @aten("index", takes="self indices")
-def index(x: Operand, indices: Sequence[Operand | None]) -> Array:
-    given = [(axis, lift(item)) for axis, item in enumerate(indices) if item is not None]
-    if len(given) != 1 or given[0][1].dtype.kind != "i":  # uint8 is a mask too
-        raise unsupported(
-            "indexes with a mask or with several tensors", "use `where`, or one index at a time"
-        )
-    return take(lift(x), *given[0], from_end=True)
+def index(source: Operand, indices: Sequence[Operand | None]) -> Array:
+    x, given = lift(source), tensors_of(indices)
+    if len(given) == 1:
+        return take(x, *given.popitem(), from_end=True)
+    flat, (order, place) = flat_index(x, given), gathered_axes(x, [*given])
+    return take(x.permute(order).merge(place, place + len(given) - 1), place, flat)
 
 
 @aten("gather", takes="self dim index", ignores="sparse_grad")

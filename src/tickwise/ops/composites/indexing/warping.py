@@ -1,14 +1,18 @@
 """`grid_sample`: reads each image at positions that the model computes."""
 
 import functools
+from collections.abc import Sequence
+
+import numpy as np
 
 from tickwise.errors import unsupported
-from tickwise.ir import INDEX
-from tickwise.ops.array import Array, Operand, lift
+from tickwise.ir import INDEX, Size
+from tickwise.ops.array import Array, Operand, lift, static
 from tickwise.ops.composites.elementwise import pointwise as p
 from tickwise.ops.composites.elementwise.activations import clamp
 from tickwise.ops.composites.indexing.gather import gather
 from tickwise.ops.composites.indexing.shapes import expand, select
+from tickwise.ops.composites.products.linear import matmul
 from tickwise.ops.table import aten
 
 _BILINEAR, _NEAREST = 0, 1
@@ -58,3 +62,12 @@ def grid_sample(x: Array, places: Operand, mode: int, padding: int, corners: boo
 
     terms = (p.mul(pixels(y, x), p.mul(a, b)) for y, a in down for x, b in across)
     return functools.reduce(p.add, terms)
+
+
+@aten("affine_grid_generator", takes="theta size align_corners")
+def affine_grid(theta: Array, size: Sequence[Size], corners: bool) -> Array:
+    sizes = static(size[2:])
+    lines = [(2 * np.arange(n) + 1 - n) / max(n - corners, 1) for n in sizes]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)])
+    moved: Array = matmul(theta, points.reshape(len(points), -1).astype(theta.dtype))
+    return moved.move(1, -1).split(1, *sizes)

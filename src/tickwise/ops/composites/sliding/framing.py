@@ -7,8 +7,9 @@ from tickwise.ir import Size, Tensor, Window, length
 from tickwise.ops.array import Array, Operand, lift
 from tickwise.ops.builder import current
 from tickwise.ops.composites.attention.masks import PairMask
-from tickwise.ops.composites.elementwise.pointwise import add
+from tickwise.ops.composites.elementwise.pointwise import add, scaled
 from tickwise.ops.composites.indexing.gather import take
+from tickwise.ops.composites.indexing.writes import index_copy
 from tickwise.ops.composites.sliding.resample import copy_frames, shift_of
 from tickwise.ops.composites.sliding.windows import shifted, windows
 from tickwise.ops.composites.spectral.stft import overlap_add
@@ -80,9 +81,11 @@ def take_frames(x: Array, axis: int, index: Array) -> Array:
 
 @aten("index_add", takes="self dim index source alpha")
 def index_add(x: Operand, dim: int, index: Operand, source: Operand, alpha: float) -> Array:
-    """Only as an overlap-add: runs of neighbouring frames that start at an even pace."""
+    """Along time, only an overlap-add: runs of neighbouring frames that start at an even pace."""
     x, index, source = lift(x), lift(index), lift(source)
     axis = x.axis(dim)
+    if axis != x.time_axis and index.time_axis is None:
+        return index_copy(x, axis, index, scaled(source, alpha), adds=True)
     step, offsets = _as_line(index.tensor) if index.time_axis == 0 else (0, np.zeros(()))
     in_order = index.axes == (tuple(range(offsets.ndim + 1)),)
     first, run = int(offsets.min()), offsets.size
