@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import tickwise as tw
+import tickwise.importers.torch.filtering  # defines an op of the table
 from tests.support.law import Apply, assert_equal, assert_streams
 from tickwise.errors import Refusal
 from tickwise.importers.torch.aten import table_entry
@@ -41,7 +42,7 @@ def test_each_entry_names_the_arguments_of_some_overload():
     for target in overloads():
         entry, given = table_entry(target), {spec.name: 0 for spec in schema(target).arguments}
         try:
-            bound = SIGNATURES[entry].bind(str(target), given, defaults={})
+            bound = SIGNATURES[entry].bind(str(target), given, defaults={"generator": 0})
         except Refusal:
             continue
         inspect.signature(ATEN[entry]).bind(*bound)

@@ -274,6 +274,8 @@ def outcome(sample, form, path, backend="torch"):
     except (tw.NotStreamable, tw.Unsupported, tw.CaptureError) as refusal:
         assert "please report it" not in str(refusal), refusal
         return "refused"
+    if program._interface.model.draws_noise:  # the test holds one draw of many
+        return None
     is_half = any(y.dtype.name.endswith("float16") for y in sample.outputs if hasattr(y, "dtype"))
     tolerance = 1e-2 if is_half else checking.TOLERANCE
     found = _streamed(program, inputs, axes)
