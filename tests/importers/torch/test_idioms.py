@@ -169,3 +169,9 @@ def test_a_mask_that_leaves_a_weight_says_so():
 
     with pytest.raises(tw.NotStreamable, match="mask with `-inf`"):
         tw.compile(Apply(attend), torch.zeros(9, 2), time_dim=0, max_length=20)
+
+
+def test_nested_inputs_count_tensor_by_tensor():
+    example = torch.randn(2, 1, 3), (torch.randn(1, 1, 4), torch.randn(1, 1, 4))
+    lstm = nn.LSTM(3, 4)
+    assert tw.check(lstm, example, time_dim=0, state={1: 1, 2: 2}, backend="torch").ok

@@ -21,6 +21,7 @@ from tickwise.importers.torch.disguise import Disguise
 from tickwise.importers.torch.example import Example
 from tickwise.importers.torch.guards import Branches, Prover
 from tickwise.importers.torch.lower import lower
+from tickwise.importers.torch.structure import with_flat_inputs
 from tickwise.importers.torch.tracer import Failed, Tracer
 from tickwise.ir.model import Model
 
@@ -37,7 +38,7 @@ def import_model(
     blocks: Blocks | None = None,
 ) -> Model:
     with torch.no_grad(), torch.random.fork_rng([]):
-        model = quantised.dequantised(model)
+        model, example = with_flat_inputs(quantised.dequantised(model), example)
         if blocks is not None:
             with Disguise().worn():
                 dims = blocks.time_dims(time_dim, example, ())

@@ -18,8 +18,10 @@ from tickwise.importers.torch.blame import user_line
 from tickwise.importers.torch.capture import Capture
 from tickwise.importers.torch.causality import truthful
 from tickwise.importers.torch.frozen_noise import NOISE_OPS
+from tickwise.importers.torch.routing import Sorted, on_sorted, sorted_choices
 from tickwise.importers.torch.structure import packer
 from tickwise.importers.torch.symbols import as_size
+from tickwise.importers.torch.symmetry import order_is_unseen
 from tickwise.ir import Length, Size, length
 from tickwise.ir.model import Model
 from tickwise.ops.array import Array, length_as_value
@@ -127,6 +129,8 @@ class _Lowering:
             if is_new and isinstance(refusal, OneAfterAnother) and refusal.parts:
                 self.joins[refusal] = blocker
                 self.values[node] = Joined(tuple(refusal.parts), refusal)
+            elif node in self.reads_data and (both := sorted_choices(node, self.values, refusal)):
+                self.joins[refusal], self.values[node] = blocker, both
             elif isinstance(refusal, FirstFrames) and _may_be_joined(node, refusal):
                 self.values[node] = blocker
             elif node in self.reads_data or _is_marker(node) or aten.is_random(node.target):
@@ -313,6 +317,8 @@ class _Lowering:
         if schema(node.target) is None:
             raise aten.missing(node.target, {})
         arguments = aten.named_arguments(node.target, args, kwargs)
+        if name == "topk" and not arguments["sorted"]:
+            arguments["sorted"] = order_is_unseen(node, arguments["dim"])
         if aten.fill_kind(name) and isinstance(arguments.get("self"), FirstFrames):
             arguments["self"] = self.stand_in(node.all_input_nodes[0].meta["val"])
         elif lowering := held_back_lowering(name, flat):
@@ -323,6 +329,8 @@ class _Lowering:
             return aten.call(node.target, dict(zip(arguments, values, strict=True)), dtype)
 
         given = [*arguments.values()]
+        if any(isinstance(value, Sorted) for value in flat):
+            return on_sorted(name, lowered, given, dtype)
         if name in _TAKE_JOINED or not any(isinstance(value, Joined) for value in flat):
             return lowered(*given)
         return on_joined(name, *given) or each_part(lowered, given)

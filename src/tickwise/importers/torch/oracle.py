@@ -16,6 +16,7 @@ from tickwise.importers.torch.aten import HALVES
 from tickwise.importers.torch.example import Example
 from tickwise.importers.torch.frozen_noise import FrozenNoise
 from tickwise.importers.torch.rehearsal import rehearsal
+from tickwise.importers.torch.structure import with_flat_inputs
 from tickwise.ir.model import leaves
 from tickwise.ir.storage import BFLOAT16, FLOAT16, FLOAT32, INT8, Storage
 
@@ -106,6 +107,7 @@ def offline(
 
     `options` are those of `compile`. Any noise is frozen.
     """
+    model, example = with_flat_inputs(model, example)
     module = model if isinstance(model, torch.nn.Module) else model.module()
     time_dim, blocks = options.get("time_dim", -1), Blocks.of(options)
     given = Example.of(

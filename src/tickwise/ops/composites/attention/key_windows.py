@@ -87,11 +87,17 @@ def _unrepeated(x: Array) -> Array:
 
 
 def attend_over_time(
-    query: Array, key: Array, value: Array, masks: Sequence[PairMask], cap: float | None = None
+    query: Array,
+    key: Array,
+    value: Array,
+    masks: Sequence[PairMask],
+    cap: float | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     """Operands are [..., heads, time, features]; the query is already scaled.
 
-    With a `cap`, each score is that times the `tanh` of its product.
+    With a `cap`, each score is that times the `tanh` of its product. `sinks` are further
+    scores of each query, which take their share of the softmax.
     """
     rank = max(query.rank, key.rank, value.rank, 3)
     query, key, value = (
@@ -118,7 +124,7 @@ def attend_over_time(
         table = table.reshape(-1, query_heads // heads, *table.shape[-axes:])
         return blocks.current(blocks.distances_as_taps(table, outside), 2)
 
-    if (bias := blocks.pattern.bias) is None and cap is not None:
+    if (bias := blocks.pattern.bias) is None and (cap is not None or sinks is not None):
         back, ahead = blocks.pattern.back[:, None], blocks.pattern.ahead[:, None]
         distance = np.arange(-back.max(), ahead.max() + 1)
         bias = np.where((distance >= -back) & (distance <= ahead), 0, -math.inf).astype(FLOAT)
@@ -130,7 +136,9 @@ def attend_over_time(
         for relative in (mask.relative for mask in masks if mask.relative):
             table = by_tap(relative.by_distance(visible, int(blocks.pattern.back.max())), 3, 0)
             terms = matmul(in_blocks(relative.query).unsqueeze(-2), table).squeeze(-2) + terms
-        y = _with_terms(blocks, in_blocks(query), by_head(key), by_head(value), terms, cap)
+        if sinks is not None:
+            sinks = in_blocks(p.cast(sinks, FLOAT).isolated(sinks.rank - 2))
+        y = _with_terms(blocks, in_blocks(query), by_head(key), by_head(value), terms, cap, sinks)
     y = shifted(y.merge(2, 3), 2, 0, blocks.frames)
     return y.merge(0, 1).split(0, *batch, query_heads)
 
@@ -164,11 +172,19 @@ def _within_ranges(blocks: _Blocks, query: Array, key: Array, value: Array) -> A
 
 
 def _with_terms(
-    blocks: _Blocks, query: Array, key: Array, value: Array, terms: Array, cap: float | None
+    blocks: _Blocks,
+    query: Array,
+    key: Array,
+    value: Array,
+    terms: Array,
+    cap: float | None,
+    sinks: Array | None,
 ) -> Array:
     """The same on the whole window, with `terms` added to the scores."""
     keys, values = (blocks.windows(x, 1, 0.0).unsqueeze(1) for x in (key, value))
     exists = blocks.windows(filled([blocks.frames], 1, FLOAT), 0, 0.0).unsqueeze(1)
     products = matmul(query, keys)
     scores = p.add(products if cap is None else p.tanh(products) * cap, terms)
-    return matmul(softmax(p.where(exists > 0, scores, -math.inf), -1), values.move(-1, -2))
+    scores = p.where(exists > 0, scores, -math.inf)
+    shares = softmax(scores if sinks is None else cat([scores, sinks], -1), -1)
+    return matmul(narrow(shares, -1, 0, scores.shape[-1]), values.move(-1, -2))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from tickwise.ops.composites.products import linear, reductions
 from tickwise.ops.table import aten
 
 _CHANGE_SCORES = ("tanh", "clamp", "relu", "sigmoid", "pad", "gather")  # a mask may yet follow
+_KEEP_SCORES = ("to", "_to_copy", "type_as", "clone", "contiguous", "detach")
 # A finite fill must leave no weight beside any likely score, also once it is scaled.
 _HIGHEST_FILL, _HIGHEST_SCALED_FILL = -1000, -100
 
@@ -44,6 +46,7 @@ def attention(
     _grouped: bool = False,
     *,
     cap: float | None = None,
+    sinks: Array | None = None,
 ) -> Array:
     if dropout_rate > 0:
         raise in_train_mode("dropout makes the result random")
@@ -51,7 +54,7 @@ def attention(
         own = matmul(query, transpose(lift(key), -1, -2))
         both = own.scaled(own.query.shape[-1] ** -0.5 if scale is None else scale).plus(mask)
         return attention(both.query, both.key, value, both.masks, 0, is_causal, 1.0)
-    if _differ_in_rate(query, key, value) and not is_causal and cap is None:
+    if _differ_in_rate(query, key, value) and not is_causal and cap is None and sinks is None:
         own = mask if isinstance(mask, tuple) else (mask,) if isinstance(mask, PairMask) else ()
         factor = query.shape[-1] ** -0.5 if scale is None else scale
         y: Array = attend_in_parts(query * factor, key, value, own)
@@ -66,7 +69,7 @@ def attention(
                 "has a mask that depends on the data", "build the mask from positions alone"
             )
         masks = mask if isinstance(mask, tuple) else () if mask is None else (mask,)
-        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks, cap)
+        y = attend_over_time(q, k, v, (CAUSAL,) * is_causal + masks, cap, sinks)
         return y.squeeze(0) if y.rank > max(q.rank, k.rank, v.rank) else y
     if isinstance(mask, PairMask | tuple):
         raise two_time_axes()
@@ -113,6 +116,7 @@ class Scores:
     normalised: bool = False
     fill: float = -1e4  # the highest score that a hidden key may have
     cap: float | None = None  # the scores are this times the `tanh` of the product
+    sinks: Array | None = None  # further scores of each query, which have no values
 
     @property
     def rank(self) -> int:
@@ -137,6 +141,8 @@ class Scores:
         keeps_time = all(isinstance(n, Length) or n == -1 for n in shape[-2:])
         if self.query.shape[:-2] != self.key.shape[:-2] or not keeps_time:
             raise two_time_axes()
+        if self.sinks is not None:
+            raise _unknown_change()
         query, key = (x.reshape([*shape[:-2], *x.shape[-2:]]) for x in (self.query, self.key))
 
         def regrouped(mask: np.ndarray) -> np.ndarray:
@@ -163,11 +169,58 @@ class Scores:
         return dataclasses.replace(self, masks=(*self.masks, mask))
 
 
+@dataclass(frozen=True)
+class _Rows(Scores):
+    """Scores with their sinks still attached, or less their peak. Only a softmax may follow."""
+
+
+@dataclass(frozen=True)
+class _Peak(Scores):
+    """The largest score of each query, which is only good for subtracting before a softmax."""
+
+
+def _as(kind: type[Scores], scores: Scores, **changes: Any) -> Scores:
+    return kind(**vars(scores) | changes)
+
+
+def _on_rows(op: str, *arguments: Any) -> Any:
+    """Ops along the keys of each query. None for any other op on plain scores."""
+    flat = [x for item in arguments for x in (item if isinstance(item, list | tuple) else [item])]
+    is_plain = not any(isinstance(x, _Rows | _Peak) for x in flat)
+    match op, arguments:
+        case (_, (Scores() as s, *_)) if op in _KEEP_SCORES:
+            return s
+        case (_, (_Peak(), *_)):
+            pass
+        case ("cat", ([Scores(normalised=False) as s, Array() as sinks], dim)) if is_plain:
+            is_last = dim % s.rank == s.rank - 1 and isinstance(sinks.shape[-1], int)
+            if is_last and not _differ_in_rate(s.query, s.key):
+                return _as(_Rows, s, sinks=sinks)
+        case ("max", (Scores() as s, dim, True)) | ("amax", (Scores() as s, [dim], True)):
+            if dim % s.rank == s.rank - 1 and not s.normalised:
+                return _as(_Peak, s) if op == "amax" else [_as(_Peak, s), _unknown_change()]
+        case ("sub", (Scores(normalised=False) as s, _Peak() as peak, 1)):
+            if all(map(operator.is_, vars(s).values(), vars(peak).values())):
+                return _as(_Rows, s)
+        case ("softmax" | "_softmax", (_Rows(normalised=False) as s, dim, *_)):
+            if dim % s.rank == s.rank - 1:
+                return _as(Scores if s.sinks is None else _Rows, s, normalised=True)
+        case (
+            "slice",
+            (_Rows(normalised=True, sinks=Array() as sinks) as s, dim, 0 | None, end, 1),
+        ):
+            if dim % s.rank == s.rank - 1 and end == -sinks.shape[-1]:
+                return _as(Scores, s)
+    if is_plain:
+        return None
+    raise _unknown_change()
+
+
 @aten("matmul", "mm", "bmm", takes="self other|mat2")
 def matmul(a: Any, b: Any) -> Any:
     b_time = _time_from_end(b)
     if isinstance(a, Scores) and a.normalised and b_time == -2:
-        return attention(a.query, a.key, b, a.masks, 0, False, 1.0, cap=a.cap)
+        return attention(a.query, a.key, b, a.masks, 0, False, 1.0, cap=a.cap, sinks=a.sinks)
     if isinstance(a, Scores | PairMask) or isinstance(b, Scores | PairMask):
         raise two_time_axes()
     if _time_from_end(a) == -2 and b_time == -1 and b.rank > 1:
@@ -209,6 +262,8 @@ def _hidden_where(scores: Scores, mask: Any, fill: Any, visible: bool) -> Scores
 
 def on_scores(op: str, *arguments: Any) -> Any:
     """Lower an op that has `Scores` or a `PairMask` among its arguments."""
+    if (rows := _on_rows(op, *arguments)) is not None:
+        return rows
     match op, arguments:
         case ("mul", (Scores() as s, factor) | (factor, Scores() as s)) if not s.normalised:
             return s.scaled(_number(factor))
@@ -237,8 +292,6 @@ def on_scores(op: str, *arguments: Any) -> Any:
             return s.reshaped(shape)
         case ("dropout", (Scores() as s, *options)):
             dropout(s.query, *options)
-            return s
-        case ("to" | "_to_copy" | "type_as" | "clone" | "contiguous", (Scores() as s, *_)):
             return s
         case ("matmul" | "mm" | "bmm", _):
             return matmul(*arguments)

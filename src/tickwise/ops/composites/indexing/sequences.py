@@ -30,7 +30,7 @@ class OneAfterAnother(Refusal):
 @dataclass(frozen=True)
 class Joined:
     parts: tuple[Array, ...]
-    refusal: OneAfterAnother  # of the op that first joined them
+    refusal: Refusal  # of the op that first joined them
 
     @property
     def time_axis(self) -> int:

@@ -239,7 +239,8 @@ def _stretch(x: Array, axis: int, times: Size, inner: bool) -> Array:
 def repeat(x: Operand, times: Sequence[Size]) -> Array:
     x = lift(x).with_rank(len(times))
     for axis, count in enumerate(times, x.rank - len(times)):
-        if count != 1 and axis == x.time_axis:
+        is_batch = axis == 0 and x.rank > 1  # whose copies a reshape may yet part again
+        if count != 1 and axis == x.time_axis and not is_batch:
             raise not_streamable("repeats the whole sequence", "use `repeat_interleave`")
         x = _stretch(x, axis, count, inner=False)
     return x

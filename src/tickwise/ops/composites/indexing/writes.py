@@ -94,9 +94,9 @@ def index_fill(x: Array, dim: int, index: Operand, value: Operand) -> Array:
 
 @aten("index_put", takes="self indices values accumulate")
 def index_put(x: Array, indices: Sequence[Operand | None], new: Operand, adds: bool) -> Array:
-    new, mask = p.cast(new, x.dtype), indices[-1]
+    new, last = p.cast(new, x.dtype), indices[-1]
     is_single = sum(item is not None for item in indices) == 1 and not any(new.axes)
-    if is_single and mask is not None and (mask := lift(mask)).dtype == BOOL:
+    if is_single and last is not None and (mask := lift(last)).dtype == BOOL:
         mask = Array(mask.tensor, mask.axes + ((),) * (x.rank + 1 - len(indices) - mask.rank))
         new = new.squeeze(*range(new.rank))
         return p.where(mask, x + new if adds else new, x)
