@@ -11,6 +11,7 @@ from tickwise.errors import BadInput, CaptureError, Error, NotStreamable, Unsupp
 from tickwise.filters import lfilter, sosfilt
 from tickwise.runtime.loading import load
 from tickwise.runtime.pool import Pool
+from tickwise.runtime.processor import Processor
 from tickwise.runtime.program import Program
 from tickwise.runtime.stream import Stream
 
@@ -22,6 +23,7 @@ __all__ = [
     "Error",
     "NotStreamable",
     "Pool",
+    "Processor",
     "Program",
     "Stream",
     "Unsupported",

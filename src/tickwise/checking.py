@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tickwise import pipeline
 from tickwise.api import compile
 from tickwise.errors import BadInput
 from tickwise.importers.example import Example
@@ -28,6 +29,7 @@ _NEIGHBOURS = 6  # inputs on which that distance is measured again, before a str
 _MOST_LUCK = 200  # how much closer than usual the model can be by chance
 _LEVELS = {"louder": 30.0, "quieter": 1e-3, "silent": 0.0}
 _RANDOM_LENGTHS = 3
+_AMPLIFIER_FRAMES = 16384
 _ATTEMPTS = 20  # at a length that the model accepts
 _MOST_ELEMENTS = 1 << 24  # of an input, or of attention scores, that nobody asked for
 
@@ -72,7 +74,7 @@ def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
 
 def check(
     model: Any,
-    example: Any,
+    example: Any = None,
     *,
     frames: int | None = None,
     tolerance: float | None = None,
@@ -80,7 +82,8 @@ def check(
 ) -> Report:
     """Compile with these options, and compare streams of many lengths and levels with the model.
 
-    An ONNX file is run by ONNX Runtime.
+    An ONNX file is run by ONNX Runtime. A `.nam` file has no offline model at hand, so one whole
+    pass of the program stands in.
 
     Args:
         frames: also stream one input of this many frames.
@@ -96,6 +99,16 @@ def check(
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise BadInput(f"tolerance: expected a number that is not negative, got {tolerance!r}")
     program = compile(model, example, **options)
+    if pipeline.is_amplifier(model):
+        (port,) = program._interface.model.inputs
+        signal = np.random.default_rng(0).uniform(-1, 1, port.shape(_AMPLIFIER_FRAMES))
+        return compare(
+            program,
+            Example.along([signal.astype(port.dtype)], -1),
+            lambda inputs: [program(*inputs)],
+            frames=frames,
+            tolerance=tolerance,
+        )
     if isinstance(model, str | os.PathLike):
         from tickwise.importers.onnx.oracle import offline
     else:

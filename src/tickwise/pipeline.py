@@ -67,6 +67,21 @@ def to_model(
     return model
 
 
+def is_amplifier(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".nam"
+
+
+def amplifier_to_model(
+    path: str | os.PathLike[str], example: Any, time_dim: int | Sequence[int | None], slim: Any
+) -> tuple[Model, float | None]:
+    """With the sample rate that the `.nam` file states."""
+    from tickwise.importers import nam
+
+    model, sample_rate = nam.import_model(path, example, time_dim, slim)
+    verify(model.graph)
+    return model, sample_rate
+
+
 def to_machine(model: Model, in_blocks: bool = False) -> Machine:
     """`in_blocks` is for a caller that only ever pushes whole ticks."""
     _dump("model", model.__str__)

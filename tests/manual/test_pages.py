@@ -24,6 +24,7 @@ from tickwise.targets.cpu.cpus import CPUS
     [
         "README.md",
         "docs/guide.md",
+        "docs/live.md",
         "docs/blocks.md",
         "docs/loops.md",
         "docs/continual.md",

@@ -121,7 +121,7 @@ def test_the_code_has_no_mutable_globals_and_allocates_nothing(exported):
     symbols = {line.split()[-1]: line.split()[-2] for line in lines}
     assert set(symbols.values()) <= set("TtrU")
     public = {name for name, kind in symbols.items() if kind == "T"}
-    assert public == {"every_init", "every_push", "every_flush", "every_reset"}
+    assert public == {f"every_{verb}" for verb in "init set process push flush reset".split()}
     assert not {"malloc", "calloc", "aligned_alloc", "free", "mmap"} & set(symbols)
 
 

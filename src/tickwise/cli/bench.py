@@ -16,6 +16,7 @@ from tickwise.ir.model import leaves
 from tickwise.runtime import ports
 from tickwise.runtime.explain import table
 from tickwise.runtime.program import Program
+from tickwise.runtime.seat import Seat
 from tickwise.runtime.stream import Stream
 from tickwise.stream.limits import MOST_THREADS
 from tickwise.targets.cpu.engine import NativeEngine
@@ -49,7 +50,9 @@ def _profile(
     if not isinstance(engine, NativeEngine):
         raise BadInput("--profile needs the native back end")
     states = engine.profiling_states()
-    step_seconds(Stream(program._interface, states, fixed), chunks, seconds, most_steps)
+    step_seconds(
+        Stream._started(Seat(program._interface, fixed, states=states)), chunks, seconds, most_steps
+    )
     cycles = states.profile
     return [
         {"layers": list(kernel.sources), "kernel": kernel.description, "share": float(share)}

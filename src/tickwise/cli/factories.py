@@ -44,7 +44,8 @@ def call(spec: str) -> tuple[Any, Any]:
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise BadInput(
-            "MODEL: expected FILE.tick, FILE.onnx, package.module:factory or file.py:factory, "
+            "MODEL: expected FILE.tick, FILE.onnx, FILE.nam, package.module:factory or "
+            "file.py:factory, "
             f"got {spec!r}"
         )
     try:

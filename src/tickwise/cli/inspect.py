@@ -55,6 +55,7 @@ def check(
     loaded = models.load(request)
     print(printable(str(report := loaded.check(frames))))
     if isinstance(loaded, models.Saved):
-        print("A .tick file holds no offline model: chunks were compared with one whole pass.")
+        kind = ".nam" if isinstance(loaded, models.Amplifier) else ".tick"
+        print(f"A {kind} file holds no offline model: chunks were compared with one whole pass.")
     if not report.ok:
         raise typer.Exit(1)

@@ -34,6 +34,7 @@ class Plan:
     program: Program
     fixed: Sequence[np.ndarray]
     seed: int | None
+    prime: int  # frames of silence before each input, whose results are dropped
     files: Sequence[str | None]  # for each streamed input; None where a job brings its own
     reading: inputs.Reading
     destination: outputs.Destination
@@ -245,6 +246,11 @@ class _Runner:
                 self._compare_columns(job.name, job.start(self._plan))
                 job.stream = self._pool.open(*self._plan.fixed, seed=self._plan.seed)
                 self.active[job.stream] = job
+                if self._plan.prime:
+                    (port,) = self._plan.program._interface.streamed
+                    self._pool.push(
+                        [job.stream], [np.zeros(port.shape(self._plan.prime), port.dtype)]
+                    )
         chunks = {}
         for stream, job in list(self.active.items()):
             with self._attempt(job):

@@ -92,6 +92,16 @@ class Saved:
         )
 
 
+@dataclass(frozen=True)
+class Amplifier(Saved):
+    """A `.nam` file. Like a saved program, it tells its shapes and comes with no offline model."""
+
+    def program(self) -> Program:
+        names = ("chunk", "backend", "max_length", "sample_rate", "slim")
+        options = {name: getattr(self.request, name) for name in names}
+        return tw.compile(self.request.model, weights=self.request.weights or "exact", **options)
+
+
 def _with_fixed(example: Sequence[Any], ports: Sequence[Port], request: Request) -> list[Any]:
     if not request.fixed:
         return list(example)
@@ -129,7 +139,7 @@ def _cuts_as_options() -> Iterator[None]:
 
 def _refuse(request: Request, kind: str, *names: str) -> None:
     for name in names:
-        if getattr(request, name):
+        if getattr(request, name) not in (None, []):
             option = f"--{name.replace('_', '-')}"
             raise typer.BadParameter(f"it does not apply to {kind}", param_hint=option)
 
@@ -212,19 +222,12 @@ def _layout(
 def load(request: Request, reads_fixed: bool = True) -> Source | Saved:
     """A command that reads --fixed itself says so, since a pipe can be read only once."""
     suffix = Path(request.model).suffix.lower()
+    layout = ("shape", "time_dim", "inputs", "outputs", "hop", "state", "out_time_dim")
+    if suffix == ".nam":
+        _refuse(request, "a .nam file", *layout)
+        return Amplifier(request)
+    _refuse(request, "any model but a .nam file", "slim")
     if suffix == ".tick":
-        _refuse(
-            request,
-            "a .tick file",
-            "shape",
-            "time_dim",
-            "inputs",
-            "outputs",
-            "max_length",
-            "weights",
-            "hop",
-            "state",
-            "out_time_dim",
-        )
+        _refuse(request, "a .tick file", *layout, "max_length", "weights")
         return Saved(request)
     return _from_onnx(request, reads_fixed) if suffix == ".onnx" else _from_factory(request)

@@ -39,8 +39,8 @@ class Request:
         str,
         typer.Argument(
             metavar="MODEL",
-            help="FILE.tick, FILE.onnx, package.module:factory or file.py:factory. A factory "
-            "returns an nn.Module, or that and an example input.",
+            help="FILE.tick, FILE.onnx, FILE.nam, package.module:factory or file.py:factory. A "
+            "factory returns an nn.Module, or that and an example input.",
         ),
     ]
     shape: Annotated[
@@ -81,6 +81,9 @@ class Request:
     weights: Annotated[
         Literal["exact", "float16", "bfloat16", "int8"] | None,
         typer.Option(help="Round the weights of products to this format."),
+    ] = None
+    slim: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The size of a slimmable .nam model.")
     ] = None
     sample_rate: Annotated[
         float | None,

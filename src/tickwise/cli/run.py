@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import typer
 
+from tickwise import pipeline
 from tickwise.cli import examples, factories, feeds, inputs, jobs, messages, models, outputs, plot
 from tickwise.cli.formats import npy, pcm, table
 from tickwise.cli.formats.signal import Signal
@@ -73,6 +74,11 @@ def _program(request: Request, first: jobs.Job | None, reading: inputs.Reading) 
             elif not isinstance(loaded.model, Path):
                 loaded = _signal_example(loaded, inputs.selected(content, reading))
     return loaded.program()
+
+
+def _warm_up(program: Program) -> int:
+    """An amplifier's output would start with a click. A recurrent one gets half a second."""
+    return program.receptive_field or int(min(program._sample_rate or 48000, 384000) // 2)
 
 
 def _check_names(names: Sequence[str]) -> None:
@@ -188,6 +194,7 @@ def run(
             if name and os.path.isfile(name)
         )
         writing = destination, encoding, header, pad, picture, protected
-        plan = jobs.Plan(program, constants, seed, files, reading, *writing)
+        prime = _warm_up(program) if pipeline.is_amplifier(request.model) else 0
+        plan = jobs.Plan(program, constants, seed, prime, files, reading, *writing)
         if jobs.run_all(plan, first, names[1:], threads, quiet):
             raise typer.Exit(1)

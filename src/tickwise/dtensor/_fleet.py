@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,9 +57,7 @@ class Fleet:
                 )
             count, place = streams // grid.splits.get(dim, 1), grid.place.get(dim, 0)
             self._own = range(count * place, count * (place + 1))
-            fixed_ports = [port for port in interface.model.inputs if port.time_axis is None]
-            ports.check_count("fixed input", fixed_ports, fixed)
-            rows = list(map(self._own_fixed, fixed_ports, fixed))
+            rows = self._own_controls(fixed)
             self._pool = FleetPool(interface, mesh.num_local_devices(), self._own, streams, rows)
             return self._identity, f"{streams} streams over {dim!r}"
 
@@ -99,6 +98,15 @@ class Fleet:
     def reset(self) -> None:
         """Make every stream forget its input so far."""
         self._pool._reset_all()
+
+    def set(self, *fixed: Any) -> None:
+        """New values of the fixed inputs, with the streams on axis 0. See `Stream.set`."""
+        checked: list[list[Any]] = []
+        self._grid.together(
+            "set", lambda: checked.extend(self._pool._check_all(self._own_controls(fixed)))
+        )
+        for id, controls in zip(self._own, checked, strict=True):
+            self._pool._set(id, controls)
 
     def state(self) -> dict[str, Tensor]:
         """A copy of the streams' state, sharded on axis 0. `"age"` counts each one's input."""
@@ -156,6 +164,10 @@ class Fleet:
             )
         array = ports.plain_view(rows)
         return rows if array is None else array
+
+    def _own_controls(self, fixed: Sequence[Any]) -> list[Any]:
+        ports.check_count("fixed input", self._interface.controls, fixed)
+        return list(map(self._own_fixed, self._interface.controls, fixed))
 
     def _own_fixed(self, port: Port, x: Any) -> Any:
         rows = self._own_rows(port, x)

@@ -76,6 +76,11 @@ class FleetPool(Pool):
             return [results]
         return self._stacked(map(leaves, results))
 
+    def _check_all(self, fixed: Sequence[Any]) -> list[list[Any]]:
+        interface = self._interface
+        rows = ([x[row, ...] for x in fixed] for row in range(len(self._own)))
+        return [interface.checked_copies(interface.controls, row) for row in rows]
+
     def _due(self, age: int, units: int) -> tuple[int, ...]:
         emitted = self._interface.machine.emitted
         return tuple(np.subtract(emitted(age + units), emitted(age)).tolist())

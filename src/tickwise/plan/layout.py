@@ -30,16 +30,14 @@ _CURSOR = np.dtype([("base", np.uintp), ("head", np.uintp)])
 _NARROW_FRAME = 4  # below this, a producer is better off with vectors along time, and a copy
 
 
-def lay_out(machine: Machine, step: Fused, setup: Fused, target: Target) -> Schedule:
+def lay_out(machine: Machine, step: Fused, setup: Fused, adjust: Fused, target: Target) -> Schedule:
     kept = _Kept(target.batch, machine.replicas, _tied(machine))
-    stepping, starting = (_Layout(kept, n, machine.replicas) for n in (target.batch.items, 1))
+    stepping = _Layout(kept, target.batch.items, machine.replicas)
     inputs = tuple(stepping.destination(x).buffer for x in machine.step.inputs)
     outputs = [(y, stepping.scratch(y)) for y in machine.outputs]
     new_values = machine.step.outputs[len(outputs) :]
     stepping.run(step, outputs, zip(new_values, map(stepping.place, machine.updated), strict=True))
-    fixed = tuple(starting.destination(x).buffer for x in machine.setup.inputs)
-    variables = map(starting.place, machine.variables)
-    starting.run(setup, [*zip(machine.setup.outputs, variables, strict=True)], (), "first state")
+    starts = _storing(kept, setup, machine.others), _storing(kept, adjust, machine.settings)
     waits = machine.timing.tick > 1
     queues = (Buffer(Space.STATE, x.dtype, x.rows * x.frame_size * waits) for x in machine.inputs)
     held = {x: buffer for x, buffer in kept.buffers.items() if x.kind is Kind.VARIABLE}
@@ -47,10 +45,19 @@ def lay_out(machine: Machine, step: Fused, setup: Fused, target: Target) -> Sche
         machine,
         target,
         Function(inputs, tuple(stepping.statements), tuple(y.buffer for _, y in outputs)),
-        Function(fixed, tuple(starting.statements), ()),
+        *starts,
         State(tuple(queues), held, {held[each.past]: each for each in machine.histories}),
         flushes_denormals=not _has_denormal_literal(machine),
     )
+
+
+def _storing(kept: _Kept, fused: Fused, variables: Sequence[Tensor]) -> Function:
+    """From the fixed inputs to these variables."""
+    layout = _Layout(kept, 1, kept.replicas)
+    fixed = tuple(layout.destination(x).buffer for x in fused.graph.inputs)
+    places = map(layout.place, variables)
+    layout.run(fused, [*zip(fused.graph.outputs, places, strict=True)], (), "first state")
+    return Function(fixed, tuple(layout.statements), ())
 
 
 def _has_denormal_literal(machine: Machine) -> bool:

@@ -99,10 +99,10 @@ def _in_a_row(buffers: Iterable[Buffer], offsets: dict[Buffer, int], start: int 
 
 
 def allocate(schedule: Schedule) -> Schedule:
-    step, setup, state = schedule.step, schedule.setup, schedule.state
+    step, state = schedule.step, schedule.state
     offsets: dict[Buffer, int] = {}
     # In the order of use, so that the hardware prefetcher runs ahead from layer to layer.
-    used = [buffer for each in (*step.statements, *setup.statements) for buffer in buffers_of(each)]
+    used = [buffer for each in schedule.statements for buffer in buffers_of(each)]
     weights = [buffer for buffer in used if buffer.space is Space.WEIGHTS]
     own = sorted((x for x in weights if not x.shared), key=lambda x: x.nbytes < ALIGNMENT)
     shared_at = aligned(_in_a_row(own, offsets) + SLACK)
@@ -113,7 +113,7 @@ def allocate(schedule: Schedule) -> Schedule:
     )
     state_bytes = _in_a_row(kept, offsets, _CLOCK_BYTES)
     lifetimes, scratch_bytes = _lifetimes(step), 0
-    for each in (lifetimes, _lifetimes(setup)):
+    for each in (lifetimes, _lifetimes(schedule.setup), _lifetimes(schedule.adjust)):
         placed, size = arrange(each)
         offsets.update({buffer: placed[buffer] for buffer in each})
         scratch_bytes = max(scratch_bytes, size)

@@ -28,8 +28,9 @@ class Label:
 
 def labels(schedule: Schedule) -> dict[Buffer, Label]:
     names, found, numbers = Names(), dict[Buffer, Label](), dict[str, int]()
-    step, setup, state = schedule.step, schedule.setup, schedule.state
-    ends = {"input": step.inputs[1:], "output": step.outputs, "fixed": setup.inputs}
+    step, state = schedule.step, schedule.state
+    ends = {"input": step.inputs[1:], "output": step.outputs, "fixed": schedule.setup.inputs}
+    ends["control"] = schedule.adjust.inputs
     for role, buffers in {**ends, "queue": state.queues}.items():
         found |= {buffer: Label(f"{role}_{at}", "input") for at, buffer in enumerate(buffers)}
     found[step.inputs[0]] = Label("tick_numbers", "input")
@@ -44,7 +45,7 @@ def labels(schedule: Schedule) -> dict[Buffer, Label]:
             unclaimed.remove(buffer)
             found[buffer] = Label(found[buffer].identifier, layer or "model")
 
-    for call in calls_of([*step.statements, *setup.statements]):
+    for call in calls_of(schedule.statements):
         for layer in call.layers:
             numbers.setdefault(layer, len(numbers) + 1)
         for buffer in buffers_of(call):

@@ -17,9 +17,11 @@ Watcher = Callable[[str, Callable[[], str]], None]
 
 
 def plan(machine: Machine, target: Target, watch: Watcher = lambda name, text: None) -> Schedule:
-    step, setup = fuse(machine.step), fuse(machine.setup)
-    watch("fused", lambda: printing.groups(step, setup))
-    placed = lay_out(machine, step, setup, target)
+    step, setup, adjust = map(
+        fuse, (machine.step, *map(machine.setup_of, (machine.others, machine.settings)))
+    )
+    watch("fused", lambda: printing.groups(step, setup, adjust))
+    placed = lay_out(machine, step, setup, adjust, target)
     watch("placed", lambda: printing.schedule(placed))
     in_place = drop_copies(placed)
     watch("in-place", lambda: printing.schedule(in_place))

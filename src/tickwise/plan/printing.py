@@ -9,9 +9,9 @@ from tickwise.plan.places import Place
 from tickwise.plan.schedule import Call, Loop, Schedule, Statement
 
 
-def groups(step: Fused, setup: Fused) -> str:
+def groups(step: Fused, setup: Fused, adjust: Fused) -> str:
     printer = Printer()
-    _ = [*printer.graph(step.graph), *printer.graph(setup.graph)]  # to label as the machine does
+    _ = [[*printer.graph(each.graph)] for each in (step, setup, adjust)]  # to label them in order
 
     def lines(fused: Fused, indent: str) -> Iterator[str]:
         for group in fused.groups:
@@ -20,7 +20,8 @@ def groups(step: Fused, setup: Fused) -> str:
             if group.body is not None:
                 yield from lines(group.body, indent + "    ")
 
-    return "\n".join(["setup:", *lines(setup, "  "), "", "step:", *lines(step, "  ")])
+    settings = ["adjust:", *lines(adjust, "  "), ""] * bool(adjust.graph.outputs)
+    return "\n".join(["setup:", *lines(setup, "  "), "", *settings, "step:", *lines(step, "  ")])
 
 
 def schedule(schedule: Schedule) -> str:
@@ -57,6 +58,7 @@ def schedule(schedule: Schedule) -> str:
             yield from (f"  {line}" for line in own)
 
     text = [str(schedule.target), "", "setup:", *lines(schedule.setup.statements)]
+    text += ["", "adjust:", *lines(schedule.adjust.statements)] * bool(schedule.adjust.statements)
     text += ["", "step:", *lines(schedule.step.statements)]
     text += ["", "memory:"]
     for buffer, label in (each for each in named.items() if each[0].nbytes):

@@ -153,12 +153,21 @@ class Schedule:
     machine: Machine
     target: Target
     step: Function
-    setup: Function
+    setup: Function  # gives a fresh stream its variables, except for the settings
+    adjust: Function  # computes the settings
     state: State
     flushes_denormals: bool
     memory: Memory | None = None
 
+    @property
+    def functions(self) -> tuple[Function, ...]:
+        return self.step, self.setup, self.adjust
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [each for function in self.functions for each in function.statements]
+
     def rewritten(self, change: Callable[[Function], Sequence[Statement]]) -> Schedule:
-        """With new statements for both functions."""
-        step, setup = (replace(f, statements=tuple(change(f))) for f in (self.step, self.setup))
-        return replace(self, step=step, setup=setup)
+        """With new statements for each function."""
+        step, setup, adjust = (replace(f, statements=tuple(change(f))) for f in self.functions)
+        return replace(self, step=step, setup=setup, adjust=adjust)

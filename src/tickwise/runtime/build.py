@@ -34,16 +34,19 @@ class Options:
             raise BadInput(
                 f"the native back end runs on the CPU; for {device!r}, pass backend='torch'"
             )
-        if sample_rate is not None and not (
-            isinstance(sample_rate, numbers.Real) and 0 < float(sample_rate) < math.inf
-        ):
-            raise BadInput(f"sample_rate: expected a positive number, got {sample_rate!r}")
-        rate: Any = sample_rate  # as one of the two kinds of number that JSON has
-        rate = rate if rate is None or type(rate) is int else float(rate)
+        rate = positive_rate("sample_rate", sample_rate)
         return cls(frame_count("chunk", chunk), backend, device, rate)
 
     def chunk_units(self, machine: Machine) -> int | None:
         return None if self.chunk is None else -(-self.chunk // machine.input_rates[0])
+
+
+def positive_rate(name: str, value: Any) -> float | None:
+    """As one of the two kinds of number that JSON has."""
+    if value is not None and not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+        raise BadInput(f"{name}: expected a positive number, got {value!r}")
+    rate: Any = value
+    return rate if rate is None or type(rate) is int else float(rate)
 
 
 def frame_count(name: str, value: Any) -> int | None:

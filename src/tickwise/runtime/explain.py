@@ -10,6 +10,7 @@ import numpy as np
 
 from tickwise.ir import Tensor
 from tickwise.runtime.interface import Interface
+from tickwise.stream import latency
 from tickwise.stream.timing import input_spans
 
 
@@ -59,6 +60,33 @@ def layers(interface: Interface) -> list[Layer]:
         for name, y in last.items()
         if set(kernels[name]) - {"fused"} or name not in ("input", "output")
     ]
+
+
+def waiting(interface: Interface, sample_rate: float | None, chunk: int | None) -> str:
+    """A processor's latency, apart from the frames that the model only drops."""
+    machine = interface.machine
+    rate, step = machine.input_rates[0], latency.least_step(machine)
+    per_unit = Fraction(machine.outputs[0].rows, machine.timing.tick)
+    frame_rate = float((sample_rate or 0) * per_unit / rate)
+
+    def frames(count: int) -> str:
+        time = f" ({1000 * count / frame_rate:.3g} ms)" if frame_rate else ""
+        return f"{count:,} output frame{'s' * (count != 1)}{time}"
+
+    dropped = latency.dropped(machine)
+    blocks: dict[str, int | None] = {"for any block": None}
+    if chunk and chunk % (step * rate) == 0 and machine.timing.tick > step:
+        blocks[f"for blocks of {chunk}"] = chunk // rate
+    totals = {name: latency.pace(machine, units).latencies[0] for name, units in blocks.items()}
+    if len(set(totals.values())) == 1:
+        totals = {"for any block": totals["for any block"]}
+    waits = ", ".join(f"{frames(max(0, n - dropped))} {name}" for name, n in totals.items())
+    if not dropped:
+        return f"latency {waits}"
+    return (
+        f"latency {waits}\nthe model also drops {frames(dropped)} for lack of padding; a processor "
+        f"counts them as latency, unless prime={math.ceil(dropped / per_unit) * rate}"
+    )
 
 
 def table(

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tickwise.errors import BadInput
+from tickwise.ir import FLOAT
 from tickwise.ir.model import SEED, Model, Port
 from tickwise.runtime import ports
 from tickwise.runtime.fingerprint import fingerprint
@@ -33,6 +34,25 @@ class Interface:
         return [port for port in self.model.inputs if port.time_axis is not None]
 
     @cached_property
+    def controls(self) -> list[Port]:
+        """The fixed inputs, without the seed."""
+        return [port for port in self.model.inputs if port.time_axis is None]
+
+    @cached_property
+    def takes_floats(self) -> bool:
+        return all(port.dtype == FLOAT for port in self.streamed)
+
+    @cached_property
+    def gives_one_array(self) -> bool:
+        """Of float32."""
+        return self.model.pack is None and self.model.outputs[0].dtype == FLOAT
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it streams from one float32 array to another."""
+        return len(self.streamed) == 1 and self.takes_floats and self.gives_one_array
+
+    @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.model)
 
@@ -42,9 +62,7 @@ class Interface:
 
     def seeded(self, given: Sequence[Any], seed: Any) -> list[Any]:
         """The caller's fixed inputs, and the seed if the model draws noise."""
-        ports.check_count(
-            "fixed input", [x for x in self.model.inputs if x.time_axis is None], given
-        )
+        ports.check_count("fixed input", self.controls, given)
         if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
             raise BadInput(f"seed: expected an int from 0 to 2**64 - 1, got {seed!r:.40}")
         if not self.model.draws_noise:
@@ -54,14 +72,13 @@ class Interface:
 
     def fixed_inputs(self, given: Sequence[Any]) -> list[Any]:
         """Checked copies, which the caller can no longer change. The seed is among them."""
-        fixed = [port for port in self.model.all_inputs if port.time_axis is None]
+        return self.checked_copies([*self.controls, *[SEED] * self.model.draws_noise], given)
+
+    def checked_copies(self, fixed: Sequence[Port], given: Sequence[Any]) -> list[Any]:
         ports.check_count("fixed input", fixed, given)
         for port, x in zip(fixed, given, strict=True):
             ports.check(port, x)
-        return [
-            self.engine.join([self.engine.convert(x, p.dtype)[None]])[0, ...]
-            for p, x in zip(fixed, given, strict=True)
-        ]
+        return [self.engine.own_copy(x, p.dtype) for p, x in zip(fixed, given, strict=True)]
 
     def units(self, frames: Sequence[int]) -> int:
         """The units of T in chunks of these lengths, one for each streamed input."""

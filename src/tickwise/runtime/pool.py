@@ -62,17 +62,41 @@ class Pool:
     def _open(self, fixed: Sequence[Any], held: Held | None) -> int:
         own = self._interface.fixed_inputs(fixed)
         with self._lock:
-            if len(self._handles) >= limits.MOST_STREAMS:
-                raise BadInput(
-                    f"a pool holds at most {limits.MOST_STREAMS:,} streams; "
-                    "close some, or open another pool"
-                )
-            handle, stream = self._states.acquire(), next(self._ids)
+            handle, stream = self._new_place()
             self._start(handle, own)
             if held is not None:
                 self._states.write(handle, held)
             self._handles[stream], self._fixed[stream] = handle, own
             return stream
+
+    def _new_place(self) -> tuple[int, int]:
+        if len(self._handles) >= limits.MOST_STREAMS:
+            raise BadInput(
+                f"a pool holds at most {limits.MOST_STREAMS:,} streams; "
+                "close some, or open another pool"
+            )
+        return self._states.acquire(), next(self._ids)
+
+    def fork(self, id: int) -> int:
+        """Open an independent copy of a stream, and return its id."""
+        with self._lock:
+            original = self._handle(id)
+            handle, stream = self._new_place()
+            self._states.copy(original, self._states, handle)
+            self._handles[stream], self._fixed[stream] = handle, self._fixed[int(id)]
+            return stream
+
+    def set(self, id: int, *fixed: Any) -> None:
+        """New values of a stream's fixed inputs, as in `Stream.set`."""
+        self._set(id, self._interface.checked_copies(self._interface.controls, fixed))
+
+    def _set(self, id: int, controls: Sequence[Any]) -> None:
+        with self._lock:
+            handle = self._handle(id)
+            own = [*controls, *self._fixed[int(id)][len(controls) :]]
+            adjust = self._worker.adjuster(handle, own)
+            self._fixed[int(id)] = own
+            adjust()
 
     def _start(self, handle: int, fixed: Sequence[Any]) -> None:
         self._worker.start(handle, fixed)
@@ -108,7 +132,7 @@ class Pool:
                 return self._push_undoably(handles, given)
             outputs, frames = self._worker.advance(handles, given.inputs, given.units)
             self._flavour = given.flavour
-            if type(chunks[0]) is np.ndarray:
+            if interface.is_plain and type(chunks[0]) is np.ndarray:
                 self._routes.add(chunks[0].shape, int(given.units[0]), len(handles))
             return self._results(outputs, frames, given.stacked)
 
@@ -128,25 +152,25 @@ class Pool:
     def _follow(self, route: Route, handles: np.ndarray, x: np.ndarray) -> Any:
         """The result, or None if the push has to be refused."""
         shortcut = route.shortcut
-        shortcut.handles[...], route.source[...] = handles, x
+        shortcut.handles[...], route.sources[0][...] = handles, x
         if (frames := route.run()) == PAST_LIMIT:
             return None
         self._flavour = None
         if frames >= 0:
-            return route.results[frames].copy()
-        return self._results([shortcut.result.copy()], shortcut.frames, stacked=True)
+            return route.results[0][frames].copy()
+        return self._results([shortcut.results[0].copy()], shortcut.frames, stacked=True)
 
     def close(self, id: int) -> Any:
         """End a stream and return its remaining frames."""
         with self._lock:
-            handle = int(self._look_up([id])[0])
+            handle = self._handle(id)
             total, forget = self._states.received(handle), lambda: self._forget(id, handle)
             return self._interface.ended(self._worker, handle, total, self._flavour, forget)
 
     def reset(self, id: int) -> None:
         """Make a stream forget its input so far. Its id and fixed inputs stay."""
         with self._lock:
-            self._start(int(self._look_up([id])[0]), self._fixed[int(id)])
+            self._start(self._handle(id), self._fixed[int(id)])
 
     def snapshot(self, id: int) -> bytes:
         """The state of one stream, which goes on undisturbed. See `Stream.snapshot`."""
@@ -163,7 +187,7 @@ class Pool:
     def _export(self, id: int) -> dict[str, np.ndarray]:
         """A copy of a stream's state, in the form that `runtime.state` describes."""
         with self._lock:
-            held = self._states.read(int(self._look_up([id])[0]))
+            held = self._states.read(self._handle(id))
             return self._interface.state_form.arrays(held, self._fixed[int(id)])
 
     def _import(self, state: Mapping[str, np.ndarray]) -> int:
@@ -173,7 +197,7 @@ class Pool:
     def _discard(self, id: int) -> None:
         """Close a stream without its remaining frames, which works at any length."""
         with self._lock:
-            self._forget(id, int(self._look_up([id])[0]))
+            self._forget(id, self._handle(id))
 
     def _forget(self, id: int, handle: int) -> None:
         del self._handles[int(id)], self._fixed[int(id)]
@@ -182,6 +206,11 @@ class Pool:
 
     def __reduce__(self) -> Any:
         raise TypeError("a Pool cannot be copied or pickled; make another with `program.pool()`")
+
+    def _handle(self, id: Any) -> int:
+        if type(id) is int and id in self._handles:  # which keeps the list of the latest push
+            return self._handles[id]
+        return int(self._look_up([id])[0])
 
     def _look_up(self, ids: Any) -> np.ndarray:
         if self._latest is not None and type(ids) is list and self._latest[0] == ids:

@@ -15,9 +15,12 @@ from tickwise.errors import BadInput, Error, Unsupported
 from tickwise.ir.model import Model
 from tickwise.ops.composites import noise
 from tickwise.runtime import atomic, explain, memory_report, ports, saved
-from tickwise.runtime.build import Options, build
+from tickwise.runtime.build import Options, build, frame_count, positive_rate
+from tickwise.runtime.host_rate import periods_for
 from tickwise.runtime.interface import Interface
 from tickwise.runtime.pool import Pool
+from tickwise.runtime.processor import Processor
+from tickwise.runtime.seat import Seat
 from tickwise.runtime.stream import Stream
 from tickwise.stream import limits, timing
 from tickwise.targets.cpu import export
@@ -74,7 +77,30 @@ class Program:
         """
         interface, threads = self._interface, _thread_count(threads)
         given = interface.seeded(fixed, seed)
-        return Stream(interface, interface.engine.states("stream"), given, threads)
+        return Stream._started(Seat(interface, given, threads))
+
+    def processor(
+        self,
+        *fixed: Any,
+        block: int | None = None,
+        prime: int = 0,
+        host_rate: float | None = None,
+        seed: int | None = None,
+    ) -> Processor:
+        """A stream for an audio callback, which returns `ratio` frames for each that it gets.
+
+        Args:
+            fixed: the inputs that have no time axis.
+            block: the frames of every call, which may lower the latency; None allows any number.
+            prime: frames of silence to push first. What they return is dropped.
+            host_rate: the caller's sample rate, if it may differ from the model's.
+            seed: as for `stream`.
+        """
+        interface, periods = self._interface, None
+        if (rate := positive_rate("host_rate", host_rate)) not in (None, self._sample_rate):
+            periods = periods_for(interface, rate or 0, self._sample_rate)
+        given = interface.seeded(fixed, seed)
+        return Processor(interface, given, frame_count("block", block), prime, periods)
 
     def resume(self, snapshot: bytes, *, threads: int = 1) -> Stream:
         """A stream that goes on from a snapshot of this model, wherever that was taken."""
@@ -218,7 +244,8 @@ class Program:
             for layer in explain.layers(self._interface)
         ]
         header = ("layer", "rate", "look-ahead", "state bytes", "kernels")
-        return f"{explain.table(header, rows, right=(1, 2, 3))}\n\n{self._summary()}"
+        waits = explain.waiting(self._interface, self._sample_rate, self._options.chunk)
+        return f"{explain.table(header, rows, right=(1, 2, 3))}\n\n{waits}\n{self._summary()}"
 
     def memory_report(self) -> memory_report.MemoryReport:
         """Each tensor's kind, bytes, live range and offset in the native code, and the peak."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ from tickwise.ir import FLOAT
 from tickwise.ir.model import leaves
 from tickwise.runtime import ports, snapshots
 from tickwise.runtime.interface import Interface
-from tickwise.runtime.routes import Route, Routes
-from tickwise.targets.engine import States
-from tickwise.targets.locks import new_lock
+from tickwise.runtime.routes import Route, filled, fits, matching
+from tickwise.runtime.seat import Seat
 
 _NO_ROUTE = (None,) * 5
+_MOST_SPARE_SEATS = 32
 
 
 class Stream:
@@ -26,16 +27,21 @@ class Stream:
     """
 
     def __init__(
-        self, interface: Interface, states: States, fixed: Sequence[Any], threads: int = 1
+        self, seat: Seat, flavour: ports.Flavour, spare: deque[Seat] | None = None
     ) -> None:
-        self._interface, self._states = interface, states
-        self._fixed = interface.fixed_inputs(fixed)
-        self._worker, self._handle = states.worker(threads), states.acquire()
-        self._flavour = interface.flavour
-        self._routes = Routes(interface, self._worker)
-        self._latest: tuple[Any, ...] = _NO_ROUTE  # of the latest push, if that was NumPy
-        self._lock = new_lock()
-        self._worker.start(self._handle, self._fixed)
+        self._seat, self._flavour, self._spare = seat, flavour, spare
+        self._interface, self._states, self._worker = seat.interface, seat.states, seat.worker
+        self._handle, self._routes, self._lock = seat.handle, seat.routes, seat.lock
+        self._latest: tuple[Any, ...] = _NO_ROUTE  # of the latest push, if that was plain NumPy
+
+    @classmethod
+    def _started(cls, seat: Seat) -> Stream:
+        seat.start()
+        return cls(seat, seat.interface.flavour)
+
+    def __del__(self) -> None:
+        if self._spare is not None:
+            self._spare.append(self._seat)
 
     def push(self, *chunks: Any, out: Any = None) -> Any:
         """Feed one chunk, of any length, for each streamed input; get the frames now final.
@@ -51,27 +57,29 @@ class Stream:
         lock = self._lock
         lock.acquire()
         try:
-            chunk = chunks[0] if len(chunks) == 1 else None
-            if type(chunk) is ndarray and chunk.dtype is FLOAT:
-                shape, source, run, results, largest = self._latest
-                if chunk.shape == shape and (out is None or _fits(out, largest)):
-                    source[...] = chunk
-                    if (frames := run()) >= 0:
-                        if out is None:
-                            return results[frames].copy()
-                        if results[frames].size == out.size:
-                            out[...] = results[frames]
-                            return out
-                        port = self._interface.model.outputs[0]
-                        return ports.fill_out(port, out, results[frames])
-            return self._push(chunks, out)
+            shape, source, run, results, largest = self._latest
+            if len(chunks) != 1:
+                is_ready = type(source) is list and filled(source, chunks)
+            elif (
+                is_ready := type(x := chunks[0]) is ndarray
+                and x.dtype is FLOAT
+                and x.shape == shape
+            ):
+                source[...] = x
+            if is_ready and (out is None or fits(out, largest)) and (frames := run()) >= 0:
+                if out is None:
+                    return results[frames].copy()
+                if results[frames].size == out.size:
+                    out[...] = results[frames]
+                    return out
+                return ports.fill_out(self._interface.model.outputs[0], out, results[frames])
+            result = self._push_known_shapes(chunks, out)
+            return self._push(chunks, out) if result is None else result
         finally:
             lock.release()
 
     def _push(self, chunks: Sequence[Any], out: Any) -> Any:
         interface = self._interface
-        if out is None and (result := self._push_known_shape(chunks)) is not None:
-            return result
         inputs, units = interface.chunks(chunks)
         received = self._states.received(self._handle)
         interface.check_limit(received + units)
@@ -86,9 +94,11 @@ class Stream:
             results = interface.laid_out(outputs)
         else:
             route.shortcut.handles[0] = self._handle
-            route.source[...] = ports.move_axis(inputs[0], 0, interface.streamed[0].time_axis or 0)
-            result = route.results[route.run()]
-            results = [result if targets else result.copy()]
+            for source, x, port in zip(route.sources, inputs, interface.streamed, strict=True):
+                source[...] = ports.move_axis(x, 0, port.time_axis or 0)
+            route.run()
+            pairs = zip(route.results, route.shortcut.frames[0].tolist(), strict=True)
+            results = [views[n] if targets else views[n].copy() for views, n in pairs]
         return self._delivered(results, targets)
 
     def _push_undoably(
@@ -111,33 +121,52 @@ class Stream:
         interface = self._interface
         if targets is None:
             return interface.packed([ports.as_flavour(y, self._flavour) for y in results])
-        filled = zip(interface.model.outputs, targets, results, strict=True)
-        return interface.packed([ports.fill_out(*triple) for triple in filled])
+        triples = zip(interface.model.outputs, targets, results, strict=True)
+        return interface.packed([ports.fill_out(*triple) for triple in triples])
 
-    def _push_known_shape(self, chunks: Sequence[Any]) -> Any:
-        """The short way for a float32 chunk of a shape seen before; else None."""
-        if len(chunks) != 1 or (array := ports.plain_view(chunks[0])) is None:
+    def _push_known_shapes(self, chunks: Sequence[Any], out: Any) -> Any:
+        """The short way for float32 chunks of shapes seen before; else None."""
+        route = self._routes.get(getattr(chunks[0], "shape", ())) if chunks else None
+        if route is None:
             return None
-        if (route := self._routes.get(array.shape)) is None:
+        if not filled(route.sources, [*map(ports.plain_view, chunks)]):
             return None
-        route.source[...] = array
+        pack, port = self._interface.model.pack, self._interface.model.outputs[0]
+        if out is not None and not (
+            self._interface.gives_one_array and fits(out, route.largest_result)
+        ):
+            return None
         if (frames := route.run()) < 0:
             return None
         self._note(chunks[0], route)
-        result = route.results[frames].copy()
-        return result if array is chunks[0] else ports.as_tensor(result)
+        if out is not None:
+            return ports.fill_out(port, out, route.results[0][frames])
+        if pack is None:
+            result = route.results[0][frames].copy()
+            return result if self._flavour is None else ports.as_tensor(result)
+        pairs = zip(route.results, route.shortcut.frames[0].tolist(), strict=True)
+        results = [views[n].copy() for views, n in pairs]
+        return pack(results if self._flavour is None else [*map(ports.as_tensor, results)])
 
     def _note(self, chunk: Any, route: Route | None) -> None:
-        self._flavour, self._latest = ports.flavour_of(chunk), _NO_ROUTE
-        if route is not None and self._flavour is None:
-            self._latest = chunk.shape, route.source, route.run, route.results, route.largest_result
+        self._flavour, self._latest = (
+            None if isinstance(chunk, ndarray) else chunk.device,
+            _NO_ROUTE,
+        )
+        if route is not None and self._flavour is None and self._interface.gives_one_array:
+            self._latest = (
+                *matching(route.sources),
+                route.run,
+                route.results[0],
+                route.largest_result,
+            )
 
     def _forget_routes(self) -> None:
         self._routes.clear()
         self._latest = _NO_ROUTE
 
     def _restart(self) -> None:
-        self._worker.start(self._handle, self._fixed)
+        self._seat.start()
         if self._worker.starts_slowly:
             self._forget_routes()
 
@@ -164,6 +193,34 @@ class Stream:
         with self._lock:
             self._restart()
 
+    def set(self, *fixed: Any) -> None:
+        """New values of the fixed inputs, for the frames that are computed from now on.
+
+        What was computed before stays. `flush`, `reset` and snapshots keep the new values.
+        """
+        self._seat.set(fixed)
+
+    def fork(self) -> Stream:
+        """An independent copy, for the cost of copying the state.
+
+        >>> stream = tw.compile(torch.nn.AvgPool1d(2), torch.zeros(1, 8)).stream()
+        >>> _ = stream.push(torch.tensor([[1.0]]))
+        >>> stream.fork().push(torch.tensor([[3.0]])), stream.push(torch.tensor([[5.0]]))
+        (tensor([[2.]]), tensor([[3.]]))
+        """
+        own = self._seat
+        if self._spare is None and own.threads == 1:  # a spare team would keep its threads
+            self._spare = deque(maxlen=_MOST_SPARE_SEATS)
+        try:
+            seat = (self._spare or deque()).pop()
+        except IndexError:
+            seat = Seat(self._interface, own.fixed, own.threads)
+        if seat.worker.starts_slowly:
+            seat.routes.clear()
+        with self._lock:
+            seat.copy_from(own)
+            return Stream(seat, self._flavour, self._spare)
+
     def snapshot(self) -> bytes:
         """The state so far, for `Program.resume` or `Pool.resume`. The stream goes on undisturbed.
 
@@ -174,14 +231,16 @@ class Stream:
         tensor([[2.]])
         """
         with self._lock:
-            state = self._interface.state_form.arrays(self._states.read(self._handle), self._fixed)
+            state = self._interface.state_form.arrays(
+                self._states.read(self._handle), self._seat.fixed
+            )
             return snapshots.write(self._interface, state, self._flavour)
 
     @classmethod
     def _resumed(cls, interface: Interface, snapshot: bytes, threads: int) -> Stream:
         state, flavour = snapshots.read(interface, snapshot)
         held, fixed = interface.state_form.restored(state)
-        stream = cls(interface, interface.engine.states("stream"), fixed, threads)
+        stream = cls._started(Seat(interface, fixed, threads))
         stream._states.write(stream._handle, held)
         stream._flavour = flavour
         return stream
@@ -196,11 +255,5 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise TypeError(
-            "a Stream cannot be copied or pickled; use `program.resume(stream.snapshot())`"
+            "a Stream cannot be copied or pickled; use `stream.fork()` or `stream.snapshot()`"
         )
-
-
-def _fits(out: Any, shape: tuple[int, ...]) -> bool:
-    return (
-        type(out) is ndarray and out.shape == shape and out.dtype is FLOAT and out.flags.writeable
-    )

@@ -68,6 +68,27 @@ class Machine:
             for x in node.op.split(node.inputs)[1]
         }
 
+    @cached_property
+    def settings(self) -> tuple[Tensor, ...]:
+        """The variables that follow from the fixed inputs, and that no step changes."""
+        derived = set(self.setup.inputs)
+        for node in self.setup.nodes:
+            if not derived.isdisjoint(node.inputs):
+                derived.update(node.outputs)
+        pairs = zip(self.variables, self.setup.outputs, strict=True)
+        return tuple(x for x, first in pairs if first in derived and x not in self.carries)
+
+    @cached_property
+    def others(self) -> tuple[Tensor, ...]:
+        """The variables that are no settings."""
+        return tuple(x for x in self.variables if x not in self.settings)
+
+    def setup_of(self, variables: tuple[Tensor, ...]) -> Graph:
+        first = dict(zip(self.variables, self.setup.outputs, strict=True))
+        return Graph(
+            self.setup.inputs, self.setup.nodes, tuple(map(first.__getitem__, variables))
+        ).pruned()
+
     @property
     def is_recurrent(self) -> bool:
         return any(isinstance(node.op, Scan) and node.op.axis == 0 for node in self.step.nodes)

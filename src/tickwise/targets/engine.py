@@ -21,14 +21,15 @@ PAST_LIMIT = -1  # as in call.h
 
 @dataclass(frozen=True)
 class Shortcut:
-    """A push of equal chunks with all its arguments bound, for one input and one output."""
+    """A push of equal chunks with all its arguments bound."""
 
-    handles: np.ndarray  # for the caller to fill, like `source`
-    source: np.ndarray
-    # Returns each stream's frames in `result`, if equal; PAST_LIMIT, with nothing changed;
+    handles: np.ndarray  # for the caller to fill, like `sources`
+    units: np.ndarray  # of each stream; the caller may lower them
+    sources: Sequence[np.ndarray]
+    # Returns each stream's frames in the first result, if equal; PAST_LIMIT, with nothing changed;
     # or another negative number.
     run: Callable[[], int]
-    result: np.ndarray
+    results: Sequence[np.ndarray]
     frames: np.ndarray
 
 
@@ -49,12 +50,26 @@ def ticks_to_end(machine: Machine, total: int) -> int:
     return max(0, max(stops, default=machine.timing.first_tick) - machine.next_tick(total))
 
 
+def room_for(machine: Machine, streams: int, units: int) -> list[int]:
+    """Enough frames for each output, when some streams get `units` between them."""
+    tick = machine.timing.tick
+    ticks = (units + streams * (tick - 1)) // tick
+    pairs = zip(machine.outputs, machine.output_delays, strict=True)
+    return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
+
+
 class Worker(Protocol):
     """Computes for one calling thread at a time."""
 
     starts_slowly: bool  # whether a stream's first push is long, however little it holds
 
     def start(self, handle: int, fixed: Sequence[Any]) -> None: ...
+
+    def adjuster(self, handle: int, fixed: Sequence[Any]) -> Callable[[], object]:
+        """A function that gives a stream what these contiguous arrays hold at the time."""
+
+    def touch(self, handle: int) -> None:
+        """Has the system provide all the memory of a stream, which must then be started."""
 
     def advance(
         self,
@@ -91,6 +106,9 @@ class States(Protocol):
 
     def load(self, handle: int, saved: Any) -> None: ...
 
+    def copy(self, handle: int, to: Any, other: int) -> None:
+        """Make a stream of `to`, which are states for the same use, equal to this one."""
+
     def read(self, handle: int) -> Held:
         """It may share memory with the stream."""
 
@@ -124,5 +142,8 @@ class Engine(Protocol):
 
     def convert(self, array: Any, dtype: np.dtype[Any]) -> Any:
         """A NumPy array or torch tensor as this back end's kind of array; it may share memory."""
+
+    def own_copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        """Likewise, but contiguous and in memory of its own."""
 
     def join(self, arrays: Sequence[Any], axis: int = 0) -> Any: ...

@@ -23,7 +23,15 @@ from tickwise.targets.cpu import compiler, stopping
 from tickwise.targets.cpu.memory import address, allocate
 from tickwise.targets.cpu.render import Artifact
 from tickwise.targets.cpu.team import PoolTeam, Team
-from tickwise.targets.engine import PAST_LIMIT, Held, KernelInfo, Shortcut, Use, ticks_to_end
+from tickwise.targets.engine import (
+    PAST_LIMIT,
+    Held,
+    KernelInfo,
+    Shortcut,
+    Use,
+    room_for,
+    ticks_to_end,
+)
 from tickwise.targets.locks import new_lock
 
 _WORTH_A_BUILD = 50_000_000  # multiply-adds in one call
@@ -130,6 +138,9 @@ class NativeEngine:
     def join(self, arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
         return np.concatenate(arrays, axis)
 
+    def own_copy(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
+        return self.convert(array, dtype).copy()
+
 
 class NativeStates:
     """Slots in slabs that never move. A handle is the address of a slot."""
@@ -175,6 +186,11 @@ class NativeStates:
         ctypes.memmove(handle, saved, len(saved))
         for cache in self.build.state.caches:  # they may have been made with other weights
             ctypes.memset(handle + self.build.memory.offsets[cache], 0, cache.nbytes)
+
+    def copy(self, handle: int, to: NativeStates, other: int) -> None:
+        if self.is_busy:
+            self.refuse_midway()
+        ctypes.memmove(other, handle, self.build.memory.state_bytes)
 
     def _frames(self, handle: int, buffer: Buffer, x: Tensor) -> np.ndarray:
         """A view of one buffer of a stream, as frames like those of `x`."""
@@ -259,11 +275,24 @@ class NativeWorker:
         return stopping.journalled(self._build.library, self._build.spans, handles, ticks)
 
     def start(self, handle: int, fixed: Sequence[np.ndarray]) -> None:
+        self._with_fixed(self._build.library.tw_start, handle, fixed)()
+
+    def adjuster(self, handle: int, fixed: Sequence[np.ndarray]) -> Callable[[], object]:
+        return self._with_fixed(self._build.library.tw_set, handle, fixed)
+
+    def _with_fixed(
+        self, function: Callable[[object], int], handle: int, fixed: Sequence[np.ndarray]
+    ) -> Callable[[], object]:
         if self._states.is_busy:
             self._states.refuse_midway()
-        fixed = [np.ascontiguousarray(x) for x in fixed]
-        pointers = (ctypes.c_void_p * len(fixed))(*map(address, fixed))
-        self._build.library.tw_start(*map(ctypes.c_void_p, (*self._shared[:3], handle)), pointers)
+        call = (ctypes.c_uint64 * (_CALL_FIELDS + 1 + len(fixed)))()
+        table = ctypes.addressof(call) + 8 * _CALL_FIELDS
+        call[:] = [*self._shared, 1, table, 0, table + 8, 0, 0, 0, handle, *map(address, fixed)]
+        return functools.partial(function, ctypes.byref(call))
+
+    def touch(self, handle: int) -> None:
+        self._scratch[0].fill(0)
+        ctypes.memset(handle, 0, self._build.memory.state_bytes + SLACK)
 
     def _bind(
         self,
@@ -292,13 +321,6 @@ class NativeWorker:
         ]
         return call
 
-    def _room(self, streams: int, units: int) -> list[int]:
-        """Enough frames for each output, when some streams get `units` between them."""
-        machine, tick = self._machine, self._machine.timing.tick
-        ticks = (units + streams * (tick - 1)) // tick
-        pairs = zip(machine.outputs, machine.output_delays, strict=True)
-        return [ticks * y.rows + streams * max(0, -delay) for y, delay in pairs]
-
     def advance(
         self,
         handles: np.ndarray,
@@ -311,7 +333,7 @@ class NativeWorker:
             tails = [machine.tail(age) for age in self._ages(handles)]
             room = np.sum(tails, axis=0).tolist()
         else:
-            room = self._room(len(handles), len(inputs[0]) // machine.input_rates[0])
+            room = room_for(machine, len(handles), len(inputs[0]) // machine.input_rates[0])
         outputs = [
             np.empty((n, *y.frame), y.dtype) for n, y in zip(room, machine.outputs, strict=True)
         ]
@@ -338,20 +360,19 @@ class NativeWorker:
 
     def shortcut(self, streams: int, units: int) -> Shortcut | None:
         machine = self._machine
-        tensors = (machine.inputs[0], machine.outputs[0])
-        sizes = [streams * units * machine.input_rates[0], streams * self._room(1, units)[0]]
+        tensors, rates = (*machine.inputs, *machine.outputs), machine.input_rates
+        sizes = [streams * n for n in (*(units * n for n in rates), *room_for(machine, 1, units))]
         needs = list(zip(sizes, tensors, strict=True))
         if max(n * x.nbytes // x.rows for n, x in needs) > _SHORTCUT_BYTES:
             return None
         if not self._staging or any(map(operator.gt, sizes, map(len, self._staging))):
             self._staging = [np.empty((2 * n, *x.frame), x.dtype) for n, x in needs]
-        source, result = (buffer[:n] for buffer, n in zip(self._staging, sizes, strict=True))
+        arrays = [buffer[:n] for buffer, n in zip(self._staging, sizes, strict=True)]
         handles, counts = np.zeros(streams, np.uint64), np.full(streams, units, np.int64)
-        frames = np.zeros((streams, 1), np.int64)
-        call = self._bind(handles, counts, [source, result], frames)
+        frames = np.zeros((streams, len(machine.outputs)), np.int64)
+        call = self._bind(handles, counts, arrays, frames)
         run = functools.partial(self._push, ctypes.byref(call))
-        vars(run)["counts"] = counts  # the call holds only its address
-        return Shortcut(handles, source, run, result, frames)
+        return Shortcut(handles, counts, arrays[: len(rates)], run, arrays[len(rates) :], frames)
 
 
 def _copied_in_parts(x: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from tickwise.ir.model import Model, Port
 from tickwise.plan import batches
 from tickwise.plan.arena import ALIGNMENT, aligned
 from tickwise.plan.memory import SLACK
+from tickwise.stream import latency
 from tickwise.stream.machine import Machine
 from tickwise.targets.cpu.cpus import CPUS
 from tickwise.targets.cpu.engine import Builder
@@ -34,6 +35,7 @@ _ESCAPES = [
     for byte in range(256)
 ]
 _BYTES_PER_LINE = 1024
+_QUEUE_BYTES = 64 << 10
 _EXAMPLE_BYTES = 64 << 10  # of input per push, where `chunk` is not given
 
 
@@ -55,7 +57,7 @@ def files(
         for macro, target in CPUS.items()
         if cpu in (None, target.name)
     }
-    exported = _Export(model, machine, name, builds)
+    exported = _Export(model, machine, name, builds, batch.ticks)
     unit_bytes = sum(x.nbytes for x in machine.inputs) // machine.timing.tick
     return {
         f"{name}.c": exported.source(),
@@ -118,7 +120,7 @@ class _Array:
 
 class _Export:
     def __init__(
-        self, model: Model, machine: Machine, name: str, builds: dict[str, Artifact]
+        self, model: Model, machine: Machine, name: str, builds: dict[str, Artifact], ticks: int
     ) -> None:
         self.model, self.machine, self.builds = model, machine, builds
         self.name, self.prefix = name, name.upper()
@@ -135,6 +137,16 @@ class _Export:
         self.offsets = [aligned(max(b.memory.state_bytes for b in builds.values()) + SLACK)]
         for x in self.fixed:
             self.offsets.append(self.offsets[-1] + aligned(x.nbytes))
+        self.controls = self.fixed[: len(self.fixed) - model.draws_noise]
+        self.pace = latency.pace(machine)
+        ticks = max(1, min(ticks, _QUEUE_BYTES // max(y.nbytes for y in machine.outputs)))
+        self.piece = ticks * machine.timing.tick  # the most units that `process` pushes at once
+        self.queues = [self.offsets[-1] + ALIGNMENT]
+        for y, delay, zeros in zip(
+            machine.outputs, machine.output_delays, self.pace.latencies, strict=True
+        ):
+            frames = max(0, zeros - delay) + (ticks + 1) * y.rows
+            self.queues.append(self.queues[-1] + aligned(frames * y.nbytes // y.rows))
 
     def names(self) -> dict[str, str]:
         return {"name": self.name, "NAME": self.prefix}
@@ -151,6 +163,10 @@ class _Export:
         chunks = [x.parameter for x in self.streamed]
         return {
             "init": function("int", "init", *(x.parameter for x in self.fixed)),
+            "set": function("int", "set", *(x.parameter for x in self.controls)),
+            "process": function(
+                "int64_t", "process", *chunks, "int64_t frames", *results[: len(self.outputs)]
+            ),
             "push": function("int64_t", "push", *chunks, "int64_t frames", *results),
             "flush": function("int64_t", "flush", *results),
             "reset": function("void", "reset"),
@@ -174,6 +190,10 @@ class _Export:
             ticks = f"((frames) + {tick * self.rate - 1}) / {tick * self.rate}"
             yield f"#define {self.macro(x, 'ROOM')}(frames) ({ticks} * {y.rows} + {max(0, -delay)})"
             yield f"#define {self.macro(x, 'TAIL')} {tail}"
+        for x, frames in zip(self.outputs, self.pace.per_step, strict=True):
+            yield f"#define {self.macro(x, 'PER_STEP')} {frames}"
+        yield f"#define {self.prefix}_STEP {self.pace.step * self.rate}"
+        yield f"#define {self.prefix}_LATENCY {self.pace.latencies[0]}"
         yield f"#define {self.prefix}_MOST_FRAMES INT64_C({machine.longest * self.rate})"
 
     def header(self) -> str:
@@ -181,7 +201,7 @@ class _Export:
         return _filled(
             "model.h",
             sizes=list(self.sizes()),
-            state_bytes=aligned(self.offsets[-1] + ALIGNMENT + scratch),
+            state_bytes=aligned(self.queues[-1] + ALIGNMENT + scratch),
             counted="\n * `counts` gets the number for each output." * self.several,
             **self.names(),
             **self.prototypes(),
@@ -211,17 +231,29 @@ class _Export:
             _by_cpu((cpu, f"{build.code.body}\n\n{_weights(build)}") for cpu, build in builds),
             STREAM_DRIVERS,
         )
+        copies = [
+            f"  memcpy(state->bytes + {at}, {x.name}, {x.nbytes});"
+            for x, at in zip(self.fixed, self.offsets, strict=False)
+        ]
         return _filled(
             "model.c",
             stream=code,
             fixed_at=", ".join(map(str, self.offsets)),
-            scratch_at=self.offsets[-1],
+            processed_at=self.offsets[-1],
+            queues=", ".join(
+                f"{{{at}, {frames}, {zeros}}}"
+                for at, frames, zeros in zip(
+                    self.queues, self.pace.per_step, self.pace.latencies, strict=False
+                )
+            ),
+            step=self.pace.step,
+            piece=self.piece,
+            scratch_at=self.queues[-1],
             requirements=list(self.requirements()),
             check_fixed=list(self.index_checks(self.fixed)),
-            copy_fixed=[
-                f"  memcpy(state->bytes + {at}, {x.name}, {x.nbytes});"
-                for x, at in zip(self.fixed, self.offsets, strict=False)
-            ],
+            copy_fixed=copies,
+            check_controls=list(self.index_checks(self.controls)),
+            copy_controls=copies[: len(self.controls)],
             rate=self.rate,
             check_streamed=list(self.index_checks(self.streamed)),
             inputs=", ".join(f"(const char *){x.name}" for x in self.streamed),

@@ -68,7 +68,7 @@ class _Renderer:
         is_stream = bool(self.machine.inputs)
         functions = [[*self.step()]]
         kernels, self.profile = tuple(self.kernels), False
-        functions += [[*self.setup()], [*self.tables()]] if is_stream else []
+        functions += [[*self.setup()], [*self.adjust()], [*self.tables()]] if is_stream else []
         definitions = (function.definition(name) for function, name in self.functions.items())
         parts = [
             "/* The model. First, where each tensor lies; see step.h. */",
@@ -161,15 +161,25 @@ class _Renderer:
 
     def setup(self) -> Iterator[str]:
         yield "static void tw_setup(TW_SETUP_PARAMETERS) {"
-        for index, buffer in enumerate(self.schedule.setup.inputs):
-            yield f"  memcpy({self.symbols.macro(buffer)}, fixed[{index}], {buffer.nbytes});"
-        yield from self.sequence(self.schedule.setup.statements)
+        yield from self.from_fixed(self.schedule.setup.inputs, self.schedule.setup.statements)
         for cache in (caches := self.schedule.state.caches):
             yield f"  memset(states[0] + {self.memory.offsets[cache]}, 0, {cache.nbytes});"
         for ring, history in self.rings.items():
             if isinstance(history.op.fill, float) or caches:  # nothing of an old stream gets in
                 yield f"  tw_pad_past(&{self.symbols.name(ring)}, states[0]);"
         yield "}"
+
+    def adjust(self) -> Iterator[str]:
+        yield "static void tw_adjust(TW_SETUP_PARAMETERS) {"
+        yield from self.from_fixed(self.schedule.adjust.inputs, self.schedule.adjust.statements)
+        yield "}"
+
+    def from_fixed(self, fixed: Sequence[Buffer], statements: Sequence[Statement]) -> Iterator[str]:
+        used = {buffer for statement in statements for buffer in buffers_of(statement)}
+        for index, buffer in enumerate(fixed):
+            if buffer in used:
+                yield f"  memcpy({self.symbols.macro(buffer)}, fixed[{index}], {buffer.nbytes});"
+        yield from self.sequence(statements)
 
     def sequence(self, statements: Sequence[Statement]) -> Iterator[str]:
         """The body of a function, which finds the head of each ring before it first needs it."""

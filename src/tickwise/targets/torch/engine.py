@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -85,6 +85,10 @@ class TorchEngine:
     def join(self, arrays: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
         return torch.cat(list(arrays), axis)
 
+    def own_copy(self, array: Any, dtype: np.dtype[Any]) -> torch.Tensor:
+        with torch.inference_mode(False):  # or it could not be written to outside that mode
+            return self.convert(array, dtype).clone()
+
 
 class TorchStates:
     """Also its own worker: a call keeps nothing but the state of its streams."""
@@ -119,6 +123,9 @@ class TorchStates:
         self._states[handle] = _State(
             saved.received, saved.tick, queues, dict(zip(own, values, strict=True))
         )
+
+    def copy(self, handle: int, to: TorchStates, other: int) -> None:
+        to._states[other] = self._states[handle]
 
     def read(self, handle: int) -> Held:
         state, machine = self._states[handle], self._machine
@@ -164,6 +171,19 @@ class TorchStates:
             for x, rate in zip(machine.inputs, machine.input_rates, strict=True)
         ]
         self._states[handle] = _State(0, timing.first_tick, queues, variables)
+
+    def adjuster(self, handle: int, fixed: Sequence[torch.Tensor]) -> Callable[[], object]:
+        return functools.partial(self._adjust, handle, fixed)
+
+    def _adjust(self, handle: int, fixed: Sequence[torch.Tensor]) -> None:
+        if not (state := self._states[handle]).received:
+            self.start(handle, fixed)
+            return
+        variables = state.variables | self._engine.interpreter.settings(fixed)
+        self._states[handle] = replace(state, variables=variables)
+
+    def touch(self, handle: int) -> None:
+        """Its steps allocate in any case."""
 
     def advance(
         self,

@@ -18,6 +18,7 @@ from tickwise.targets.torch import unsigned
 class Interpreter:
     def __init__(self, machine: Machine, device: torch.device) -> None:
         self.machine, self.device = machine, device
+        self._adjust = machine.setup_of(machine.settings)
         self._constants: dict[Values, torch.Tensor] = {}
 
     def constant(self, x: Tensor) -> torch.Tensor:
@@ -38,9 +39,13 @@ class Interpreter:
     def start(self, fixed: Sequence[torch.Tensor]) -> dict[Tensor, torch.Tensor]:
         """The variables of a fresh stream."""
         machine = self.machine
-        first = _Run(self)(machine.setup, [x[None] for x in fixed])
+        first = _Run(self)(machine.setup, [x[None].clone() for x in fixed])
         pasts = {each.past: self.garbage(each.past, each.past.rows) for each in machine.histories}
         return dict(zip(machine.variables, first, strict=True)) | pasts
+
+    def settings(self, fixed: Sequence[torch.Tensor]) -> dict[Tensor, torch.Tensor]:
+        values = _Run(self)(self._adjust, [x[None].clone() for x in fixed])
+        return dict(zip(self.machine.settings, values, strict=True))
 
     def step(
         self,

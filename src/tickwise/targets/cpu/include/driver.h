@@ -1,7 +1,7 @@
 /* Turns chunks of any length, for any number of streams, into batches of whole ticks.
  *
  * Input is counted in units: TW_TICK of them make a tick, and TW_LEAD empty ones come first.
- * The generated code before this file defines the model's tables and its two functions. */
+ * The generated code before this file defines the model's tables and its three functions. */
 
 #ifndef TW_ENTRY
 #define TW_ENTRY /* an exported model makes these functions static */
@@ -177,11 +177,18 @@ TW_ENTRY int64_t tw_advance(const tw_call *call) {
   return result;
 }
 
-/* Makes `state` a fresh stream. `fixed` points to each input that is fixed for it. */
-TW_ENTRY void tw_start(const char *weights, const char *shared, char *scratch, char *state,
-                       const char *const *fixed) {
+/* Gives one stream new fixed inputs, which are the call's inputs. Until the stream has had any
+ * input, they also decide how it starts. */
+TW_ENTRY void tw_set(const tw_call *call) {
   uint64_t mode = tw_set_float_mode(0, 0);
-  *(tw_clock *)state = (tw_clock){.tick = TW_FIRST_TICK, .end = TW_NO_END};
-  tw_setup(weights, shared, scratch, &state, fixed);
+  if (!((const tw_clock *)call->states[0])->received)
+    tw_setup(call->weights, call->shared, call->scratch, call->states, call->inputs);
+  tw_adjust(call->weights, call->shared, call->scratch, call->states, call->inputs);
   tw_set_float_mode(1, mode);
+}
+
+/* Makes a fresh stream, with such a call. */
+TW_ENTRY void tw_start(const tw_call *call) {
+  *(tw_clock *)call->states[0] = (tw_clock){.tick = TW_FIRST_TICK, .end = TW_NO_END};
+  tw_set(call);
 }

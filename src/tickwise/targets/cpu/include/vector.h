@@ -157,6 +157,12 @@ TW_INLINE void tw_store(float *to, tw_vec x, size_t count) {
   } else if (__builtin_constant_p(count) && count % 4 == 0) { /* unlike a masked one, soon readable */
     union { tw_vec whole; tw_any_four fours[TW_LANES / 4]; } parts = {x};
     TW_UNROLL for (size_t i = 0; i < count / 4; i++) ((tw_any_four *)to)[i] = parts.fours[i];
+#if TW_LANES == 8
+  } else if (__builtin_constant_p(count) && count == 6) {
+    union { tw_vec whole; tw_any_four four; double pairs[4]; } parts = {x};
+    *(tw_any_four *)to = parts.four;
+    memcpy(to + 4, &parts.pairs[2], 8);
+#endif
   } else {
 #ifdef TW_AVX512
     __builtin_ia32_storeups512_mask(to, x, (uint16_t)((1u << count) - 1));

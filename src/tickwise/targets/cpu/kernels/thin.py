@@ -1,6 +1,6 @@
 """Layers with too few channels to fill a vector. Each vector holds several rows instead."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -21,6 +21,7 @@ from tickwise.targets.cpu.writer import Index, Writer
 
 _MOST_CHANNELS = 8
 _MOST_UNROLLED_TERMS = 32
+_TOGETHER = 2  # vectors that share each load of weights
 _CHAINS = _FMA_CYCLES = 4
 
 
@@ -249,3 +250,93 @@ class ThinDense(_Thin):
         guarded = second if isinstance(floats, int) else f"{floats} > {c.lanes} ? {second} : first"
         c.line(f"const tw_vec second = {guarded};")
         return "second"
+
+
+@dataclass(frozen=True)
+class RepeatedDiagonals:
+    """The bias, then for each tap and turn the weight from each channel to that many further on."""
+
+    values: Values = field(repr=False)
+    bias: Values = field(repr=False)
+    lanes: int
+
+    def pack(self, into: np.ndarray) -> None:
+        width = self.values.shape[0]
+        weights, channel = (
+            self.values.read().reshape(width, -1, width),
+            np.arange(self.lanes) % width,
+        )
+        diagonals = weights[(channel + np.arange(width)[:, None]) % width, :, channel]
+        vectors = into.reshape(-1, self.lanes)
+        vectors[0] = self.bias.read()[channel]
+        vectors[1:] = diagonals.transpose(2, 0, 1).reshape(-1, self.lanes)
+
+
+class ThinSquare(ThinDense):
+    """For as many outputs as inputs. Rows are multiplied as they lie; only sums are shuffled."""
+
+    name = "square along rows"
+
+    @classmethod
+    def applies(cls, call: Call) -> bool:
+        return super().applies(call) and call.operands[0].shape[-1] == call.result.shape[-1]
+
+    def cost(self, call: Call, target: Target) -> float:
+        width, taps = call.result.shape[-1], call.operands[0].size(self._tap_axes(call))
+        if 4 % width == 0:  # shuffles within four lanes are so cheap that there is nothing to save
+            return super().cost(call, target) + 1
+        waiting = _FMA_CYCLES / _TOGETHER
+        per_tap = max(0.5 + width * 0.5, waiting * (taps > _MOST_UNROLLED_TERMS))
+        return self.vectors(call) * (1 + taps * per_tap + (width - 1) * 0.75)
+
+    def packed(self, call: Call, target: Target) -> tuple[Place, ...]:
+        x, columns = super().packed(call, target)
+        assert call.head is not None
+        _, weight, bias = call.head.inputs
+        recipe = RepeatedDiagonals(weight.held, bias.held, target.lanes)
+        return x, Place.whole(Buffer(Space.WEIGHTS, FLOAT, columns.buffer.elements, weight, recipe))
+
+    def function_name(self, call: Call) -> str:
+        return f"square_{call.result.shape[-1]}_along_rows"
+
+    def render(self, c: Writer, call: Call) -> None:
+        c.line(f"const tw_vec *diagonals = (const tw_vec *)({c.address(call.operands[1])});")
+        total, row = c.count(call.result, _row_axes(call)), Expr("row")
+        if call.operands[0].buffer.space is Space.RING:
+            c.line(f"float spare[{_TOGETHER + 2} * TW_LANES] = {{0}};")
+        c.line("size_t row = 0;")
+        tile = _TOGETHER * self.rows
+        with c.block(f"for (; row + {tile} <= {total}; row += {tile})"):
+            starts = (row + at for at in range(0, tile, self.rows))
+            self._tile(c, [_Rows(c, call, at, self.rows, self.rows) for at in starts])
+        with c.block(f"for (; row < {total}; row += {self.rows})"):
+            c.line(f"const size_t rows = (size_t)tw_least({self.rows}, (int64_t)({total} - row));")
+            self._tile(c, [_Rows(c, call, row, Expr("rows"), self.rows)])
+
+    def _tile(self, c: Writer, tile: Sequence[_Rows]) -> None:
+        call, first = tile[0].call, tile[0]
+        assert call.head is not None
+        x, width, tap_axes = call.operands[0], call.result.shape[-1], self._tap_axes(call)
+        count, floats = len(tile), first.count * width
+        c.line(f"tw_vec sums[{count}][{width}] = {{{', '.join(['{diagonals[0]}'] * count)}}};")
+        with c.loop("tap", x.size(tap_axes)) as tap:
+            index: Index = [(first.first, _row_axes(call)), (tap, tap_axes)]
+            if x.buffer.space is Space.RING:
+                span = ", ".join(map(str, (*c.ring_parts(x, index), floats * count)))
+                c.line(f"const float *x = tw_ring_span({span}, spare);")
+            else:
+                c.line(f"const float *x = {c.address(x, index)};")
+            with c.unrolled("v", count) as v:
+                c.line(f"const tw_vec given = tw_load(x + {v * (self.rows * width)}, TW_LANES);")
+                with c.unrolled("turn", width) as turn:
+                    c.line(f"sums[{v}][{turn}] += given * diagonals[{tap * width + turn + 1}];")
+        used = self.rows * width
+        for at, rows in enumerate(tile):
+            terms = [f"sums[{at}][0]"]
+            for turn in range(1, width):
+                lanes = (
+                    n - n % width + (n - turn) % width if n < used else n for n in range(c.lanes)
+                )
+                terms.append(_shuffled(f"sums[{at}][{turn}]", f"sums[{at}][{turn}]", lanes))
+            with c.block(""):
+                rows.finish((call.head.output, " + ".join(terms)))
