@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -16,6 +17,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests")  # so that checks outside test modules show their values too
+
+
+def pytest_collection_finish():
+    """Looking for cycles among all that PyTorch imports would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)
