@@ -20,13 +20,22 @@ def scan(options):
     return case(node, FRAMES, start=(1, 4), w=(4, 4))
 
 
-def loop(count, inside, result="y"):
+def loop(count, inside, result="y", before="", after=""):
     """With a counter of its own, as Keras files have."""
     body = f"""(int64 i, bool go, int64 at, float[1, 4] h)
         => (bool again, int64 next, float[1, 4] later, float[1, 4] out)
         {{ next = Add(at, one) {inside} {CELL} }}"""
     node = f"[here] total, end, y = Loop<body = step {body}>({count}, yes, zero, start)"
-    return case(f"{LENGTH} {node}", FRAMES, result, start=(1, 4), w=(4, 4), yes=True, five=5)
+    text = f"{LENGTH} {before} {node} {after}"
+    return case(
+        text,
+        FRAMES,
+        result,
+        start=(1, 4),
+        w=(4, 4),
+        yes=True,
+        five=5,
+    )
 
 
 GO_ON, FRAME = "again = Identity(go)", "frame = Gather<axis = 1>(x, i)"
@@ -78,6 +87,15 @@ def test_it_streams(name, tmp_path):
 def test_a_refusal_names_its_cause(model, kind, message, tmp_path):
     with pytest.raises(kind, match=f"node .*{message}.*Fix: "):
         run_on(tw.compile, model, tmp_path)
+
+
+def test_a_count_below_zero_does_not_shorten_other_frames(tmp_path):
+    inside = f"{GO_ON} a = Add(i, five) frame = Gather<axis = 1>(x, a)"
+    join = "head = Unsqueeze(start, first) z = Concat<axis = 0>(head, y)"
+    model = loop("fewer", inside, "z", "fewer = Sub(n, five)", join)
+    program = run_on(tw.compile, model, tmp_path, backend="torch")
+    with pytest.raises(tw.BadInput, match="every frame"):
+        program(torch.zeros(1, 2, 4))
 
 
 class Smoother(nn.Module):

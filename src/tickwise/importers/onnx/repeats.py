@@ -161,6 +161,7 @@ def _loop(call: Call, body: _Body) -> list[Any]:
     count = timed[0]
     for other in timed[1:]:
         count = length.minimum(count, other)  # type: ignore[assignment]
+    count = length.maximum(count, 0)  # type: ignore[assignment]
     return _over_time(body, count, dict(zip(names[2:], firsts, strict=True)), kept, counters)
 
 

@@ -157,7 +157,8 @@ class Rounds:
             )
         (step, offset), size, axis = start, end[1] - start[1], x.time_axis or 0
         slack = x.shape[axis] - offset - step * (self.frames - 1) - size
-        current().require(slack, f"whole blocks of {size} frames in its loop")
+        need = f"whole blocks of {size} frames" if size > 1 else "every frame that is read"
+        current().require(slack, f"{need} in its loop")
         return self.item(blocks_of(x, axis, offset, step, size, self.frames))
 
 
