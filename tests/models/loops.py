@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 
 import torch
 import torch.nn.functional as F
@@ -394,4 +395,77 @@ def checks_its_state(x):
         if not h.isfinite().all():
             raise ValueError("diverged")
         out.append(h)
+    return torch.stack(out, 1)
+
+
+# These differ from the ones above only in how they are traced.
+IDIOMS = {}
+
+
+def idiom(function):
+    IDIOMS[function.__name__] = function
+    return function
+
+
+@idiom
+def grows_by_cat(x):
+    h, first, second = torch.zeros(1, 1, 4), None, torch.tensor([])
+    for frame in x.chunk(x.size(1), dim=1):
+        h = 0.5 * h + frame
+        first = h if first is None else torch.cat([first, h], dim=1)
+        second = torch.cat((second, h[0].sin()))
+    return first + second
+
+
+@idiom
+def makes_its_lists_within(x):
+    out = collections.defaultdict(list)
+    for frame in x.unbind(1):
+        out["y"].append(frame + 0.5 * out["y"][-1] if out["y"] else frame)
+    out["y"].insert(0, torch.ones(1, 4))
+    out["y"].pop()
+    return torch.vstack(out["y"])[None]
+
+
+@idiom
+def starts_late(x):
+    out = [torch.ones(1, 4)]
+    for t in range(x.shape[1]):
+        if t >= 5:
+            out.append(x[:, t])
+    return torch.stack(out, 1)
+
+
+@idiom
+def computes_in_python(x):
+    gains, gap, out = {"0": 1.0, "1": -2.0}, 1, []
+    for t, frame in enumerate(x.unbind(1)):
+        print(f"round {t}")
+        gap = min(2 * gap, 8)
+        wave = math.cos(t / 5) + math.log(t + 1, 3) + round(t / 7) + (t >> 1) + t**11 / 90.0**11
+        out.append(frame * gains[str(t % 2)] * [1, 2, 3][t % 3] + wave / gap)
+    return torch.stack(out, 1)
+
+
+@idiom
+def catches_errors(x):
+    table, out = torch.arange(20.0), []
+    for t in range(x.shape[1]):
+        try:
+            out.append(x[:, t] * table[t] * (1 / (t - 15)))
+        except (IndexError, ZeroDivisionError):
+            out.append(x[:, t])
+    return torch.stack(out, 1)
+
+
+@idiom
+def counts_in_odd_places(x):
+    from tests.models import loops
+
+    pinned, loops.rounds, out = torch.zeros(1), 0, []
+    pinned.rounds = 0
+    for frame in x.unbind(1):
+        pinned.rounds += 1
+        loops.rounds += 1
+        out.append(frame * (pinned.rounds < 70) + (loops.rounds < 50))
     return torch.stack(out, 1)

@@ -1,7 +1,8 @@
 """Python loops over time, against the same loops run by Python."""
 
+import array
+import collections
 import itertools
-import math
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tickwise as tw
-from tests.models.loops import STREAMING
+from tests.models.loops import IDIOMS, STREAMING
 from tests.support.law import Apply, assert_equal, assert_streams, offline, streamed
 from tickwise.ops.primitives.loops import Scan
 from tickwise.ops.primitives.products import Dense
@@ -32,6 +33,13 @@ def test_a_loop_streams(name):
     for frames, cuts in ((90, [1, 0, 2, 40, 47]), (3, [1, 1, 1])):
         x = X[:, :frames]
         assert_equal(streamed(program.stream(), x, cuts, 1), offline(model, x))
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_streams(name):
+    program = compiled(IDIOMS[name])
+    for x in (X, X[:, :3]):
+        assert_equal(streamed(program.stream(), x, [1, x.shape[1] - 1], 1), IDIOMS[name](x))
 
 
 def test_only_the_recurrence_stays_in_the_scan():
@@ -124,16 +132,100 @@ def backward(x):
     return torch.stack([x[:, t] for t in range(x.shape[1] - 1, -1, -1)], 1)
 
 
+def late(change, make=list):
+    """Only in round 700, so that no example shows it."""
+
+    def model(x):
+        held, out = make(), []
+        for t, frame in enumerate(x.unbind(1)):
+            if t == 700:
+                change(held, out)
+            out.append([frame + 1])
+        return torch.stack([entry[0] for entry in out], 1)
+
+    return model
+
+
+def writes_what_a_list_views(x):
+    y = x + 1
+    frames = [y[:, t] for t in range(x.shape[1])]
+    y.clamp_(max=100)
+    return torch.stack(frames, 1)
+
+
+def writes_through_a_list(x):
+    y = x + 1
+    frames = [y[:, t] for t in range(x.shape[1])]
+    for frame in frames:
+        frame.clamp_(max=100)
+    return y
+
+
+def appends_one_dict(x):
+    entry, out = {}, []
+    for frame in x.unbind(1):
+        entry["y"] = frame
+        out.append(entry)
+    return torch.stack([each["y"] for each in out], 1)
+
+
+def cuts_a_list_in_its_caller(x):
+    def fill(out):
+        for frame in x.unbind(1):
+            out.append(frame)
+
+    fill((held := {"y": []})["y"])
+    return torch.stack(held["y"][:700], 1)
+
+
+def doubles(x):
+    count, out = 1, []
+    for frame in x.unbind(1):
+        count *= 2
+        out.append(frame + 1 / count)
+    return torch.stack(out, 1)
+
+
+def measures_what_it_joins(x):
+    y = torch.zeros(1, 0, 4)
+    for t, frame in enumerate(x.split(1, 1)):
+        y = torch.cat([y, frame * y.shape[1] if t == 700 else frame], 1)
+    return y
+
+
+def ordered():
+    return collections.OrderedDict(a=1, b=2)
+
+
 @pytest.mark.parametrize(
     ("model", "kind", "message"),
     [
+        (late(lambda _, out: out[-1][0].zero_()), tw.Unsupported, "also keeps elsewhere"),
+        (late(lambda _, out: out[-1].clear()), tw.Unsupported, "also keeps elsewhere"),
+        (late(lambda x, _: x.move_to_end("a"), ordered), tw.Unsupported, "`held`"),
+        (late(lambda x, _: x.append(1), lambda: array.array("i")), tw.Unsupported, "`held`"),
+        (late(lambda x, _: setattr(x, "data", x + 1), X.clone), tw.Unsupported, "`.data`"),
+        (writes_what_a_list_views, tw.Unsupported, "also keeps elsewhere"),
+        (writes_through_a_list, tw.Unsupported, "also keeps elsewhere"),
+        (appends_one_dict, tw.Unsupported, "also keeps elsewhere"),
+        (cuts_a_list_in_its_caller, tw.Unsupported, "more with a list"),
+        (
+            lambda x: torch.stack(list(itertools.islice(x.unbind(1), 700)), 1),
+            tw.Unsupported,
+            "more with a list",
+        ),
+        (running(lambda x, t, *_: x[:, t] * (f"{t}" != "700")), tw.Unsupported, "a string"),
+        (running(lambda x, t, *_: x[:, t] * (t**7 % 5)), tw.Unsupported, "64 bits"),
+        (running(lambda x, t, *_: x[:, torch.tensor(t)]), tw.Unsupported, "tensor as the index"),
+        (doubles, tw.Unsupported, "64 bits"),
+        (measures_what_it_joins, tw.Unsupported, "values in `y`"),
         (running(lambda x, t, h, _: h + x[:, t], lambda _, h: h), tw.NotStreamable, "at the end"),
         (running(lambda x, t, h, _: h + x[:, t - 1]), tw.NotStreamable, "negative index"),
         (running(lambda x, t, h, _: h + x[:, -1 - t]), tw.NotStreamable, "from the end"),
         (running(lambda x, t, h, _: x[:, t] / x.shape[1]), tw.NotStreamable, "length as a value"),
         (running(lambda x, t, h, _: x[:, : t + 1].sum(1)), tw.Unsupported, "more frames in each"),
         (running(lambda x, t, h, _: x[:, t : t + 2].sum(1)), tw.Unsupported, "past the end"),
-        (running(lambda x, t, h, _: x[:, t] * math.sin(t)), tw.Unsupported, "a plain number"),
+        (running(lambda x, t, h, _: x[:, t] * (t in {5, 700})), tw.Unsupported, "a plain number"),
         (running(lambda x, t, h, out: x[:, t] + sum(out)), tw.Unsupported, "values in `out`"),
         (running(lambda x, t, h, out: x[:, t] + sum(out[700:])), tw.Unsupported, "`out`"),
         (
@@ -179,6 +271,16 @@ def test_a_short_last_block_is_an_error_that_loses_nothing():
     assert_equal(
         torch.cat([first, stream.push(X[:, 10:12]), stream.flush()], 1), in_blocks(X[:, :12])
     )
+
+
+def test_an_input_that_ends_before_the_loop_starts_does_not_lose_other_entries():
+    def model(x):
+        return torch.stack([torch.ones(1, 4)] + [x[:, t] for t in range(5, x.shape[1])], 1)
+
+    stream = compiled(model).stream()
+    stream.push(X[:, :3])
+    with pytest.raises(tw.BadInput):
+        stream.flush()
 
 
 class Neuron(nn.Module):

@@ -89,7 +89,8 @@ def in_a_loop(x):
     kept, out = None, []
     for frame in x.unbind(2):
         kept = torch.randn(1, 2) if kept is None else kept
-        out.append(torch.cat([frame + torch.randn_like(frame), kept]))
+        fresh = 0.6 * torch.randn_like(frame) + 0.8 * torch.randn(1, 2)
+        out.append(torch.cat([frame + fresh, kept]))
     return torch.stack(out, 2)
 
 

@@ -1,5 +1,6 @@
 """Notes all that a model's code can reach, to tell what a call changed, and to undo that."""
 
+import array
 import copy
 import operator
 import pickle
@@ -14,6 +15,7 @@ from tickwise.importers.torch.reach import ABSENT, CONTAINERS, OUTPUTS, Opaque, 
 from tickwise.importers.torch.rehearsal import put_back
 from tickwise.torch_private import write_count
 
+_BUFFERS = (bytearray, array.array)
 _ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -26,12 +28,12 @@ class Footprint:
         self._contents = {
             path: copy.copy(x) if isinstance(x, np.ndarray) else _plain_copy(x)
             for path, x in own.items()
-            if isinstance(x, (np.ndarray, *CONTAINERS)) and not isinstance(x, Opaque)
+            if isinstance(x, (np.ndarray, array.array, *CONTAINERS)) and not isinstance(x, Opaque)
         }
         self.hidden = {
             path: _hidden_state(x)
             for path, x in own.items()
-            if isinstance(x, (np.ndarray, bytearray, *_ADVANCING)) and not isinstance(x, OUTPUTS)
+            if isinstance(x, (np.ndarray, *_BUFFERS, *_ADVANCING)) and not isinstance(x, OUTPUTS)
         }
 
     def again(self) -> "Footprint":
@@ -42,8 +44,13 @@ class Footprint:
         return [
             path
             for path in {**self.slots, **later.slots}
-            if not self._is_same(later, path) and not self._is_remade(path, later)
+            if (not self._is_same(later, path) or self.is_reordered(later, path))
+            and not self._is_remade(path, later)
         ]
+
+    def is_reordered(self, later: "Footprint", path: Path) -> bool:
+        old, new = self._contents.get(path), later._contents.get(path)
+        return isinstance(old, dict) and isinstance(new, dict) and _differ_in_order(old, new)
 
     def _is_same(self, later: "Footprint", path: Path) -> bool:
         old, new = (x.slots[path].value if path in x.slots else ABSENT for x in (self, later))
@@ -67,8 +74,12 @@ class Footprint:
         """An iterator or a generator of random numbers cannot be put back."""
         for path, before in self._contents.items():
             x = self.slots[path].value
-            if not isinstance(x, np.ndarray):
+            if isinstance(x, array.array):
+                x[:] = array.array(x.typecode, before)
+            elif not isinstance(x, np.ndarray):
                 put_back(x, before)
+                if isinstance(before, dict) and _differ_in_order(x, before):
+                    x.update([(key, x.pop(key)) for key in before])
             elif x.tobytes() != before.tobytes():
                 np.copyto(x, before)
         for path in self.changes(later := self.again()):
@@ -76,6 +87,10 @@ class Footprint:
             is_own = path in self.slots or self._is_same(later, path[:-1])
             if slot.is_attribute and is_own:
                 slot.put(slot.value if path in self.slots else ABSENT)
+
+
+def _differ_in_order(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+    return [key for key in a if key in b] != [key for key in b if key in a]
 
 
 def _plain_copy(x: Any) -> Any:

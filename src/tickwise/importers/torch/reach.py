@@ -1,6 +1,7 @@
 """Walks all that a model's code can reach from some values, with a way to replace each of them."""
 
 import collections
+import dis
 import functools
 import gc
 import io
@@ -55,7 +56,10 @@ def reach(roots: Iterable[tuple[Path, Slot]]) -> dict[Path, Slot]:
     waiting = collections.deque(roots)
     while waiting:
         path, slot = waiting.popleft()
-        if found.setdefault(path, slot) is not slot or isinstance(slot.value, _PLAIN):
+        if found.setdefault(path, slot) is not slot:
+            continue
+        if isinstance(slot.value, _PLAIN):
+            waiting += _of_tensor(path, slot) if isinstance(slot.value, torch.Tensor) else ()
             continue
         # Nothing can tell equal tuples apart.
         is_tuple = isinstance(slot.value, tuple)
@@ -67,7 +71,9 @@ def reach(roots: Iterable[tuple[Path, Slot]]) -> dict[Path, Slot]:
 
 def globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> _Found:
     """Those that the code names, also within the modules that it names."""
-    names, waiting = _names(code), [namespace]
+    names, imported = _names(code), map(sys.modules.get, _imports(code))
+    waiting = [namespace, *(vars(module) for module in imported if _is_users(module))]
+    yield from _numbers_in(namespace) if "globals" in names else ()
     for own in waiting:
         for name in names:
             value, put = own.get(name, ABSENT), functools.partial(_assign, own, name)
@@ -76,6 +82,21 @@ def globals_of(code: types.CodeType, namespace: Mapping[str, Any]) -> _Found:
                 waiting += [vars(value)] * is_new
             elif value is not ABSENT or own is namespace:
                 yield (id(own), name), Slot(name, value, put, is_attribute=True)
+
+
+def _numbers_in(namespace: Mapping[str, Any]) -> _Found:
+    """For code that does not name them, or names them on a module that it was given."""
+    for name, value in [*namespace.items()]:
+        if isinstance(value, int | float | torch.Tensor | Opaque):
+            put = functools.partial(_assign, namespace, name)
+            yield (id(namespace), name), Slot(name, value, put, is_attribute=True)
+
+
+def _of_tensor(path: Path, slot: Slot) -> _Found:
+    """The numbers that the model's code has pinned to it."""
+    for key, value in vars(slot.value).items():
+        if isinstance(value, int | float | Opaque) and not key.startswith("_"):
+            yield (*path, key), _attribute(_within(slot.name, key), slot.value, key)
 
 
 def _assign(namespace: Any, name: str, value: Any) -> None:
@@ -87,6 +108,8 @@ def _assign(namespace: Any, name: str, value: Any) -> None:
 
 def _parts(path: Path, slot: Slot) -> _Found:
     x, name = slot.value, slot.name
+    if _is_users(x) and not _is_standard(x.__name__):
+        yield from _numbers_in(vars(x))
     if isinstance(x, (Opaque, types.ModuleType, *OUTPUTS)):
         return
     if isinstance(x, dict | list | collections.deque):
@@ -174,6 +197,12 @@ def _is_users(module: Any) -> bool:
     return module.__name__ == "__main__" or is_users(
         getattr(module, "__file__", None) or torch.__file__
     )
+
+
+@functools.lru_cache(4096)
+def _imports(code: types.CodeType) -> list[str]:
+    steps = [*dis.get_instructions(code)] if dis.opmap["IMPORT_NAME"] in code.co_code[::2] else []
+    return [x.argval for x in steps if x.opname == "IMPORT_NAME" and not _is_standard(x.argval)]
 
 
 @functools.lru_cache(4096)

@@ -10,10 +10,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tickwise.errors import unsupported
+from tickwise.errors import Blocker, unsupported
 from tickwise.importers.torch.blame import running_at, users_frames
 from tickwise.importers.torch.loops import ops
-from tickwise.importers.torch.loops.numbers import COMPARISONS, DTYPES, Number, affine, kind_of
+from tickwise.importers.torch.loops.numbers import (
+    COMPARISONS,
+    DTYPES,
+    Number,
+    affine,
+    kind_of,
+    period,
+)
 from tickwise.importers.torch.loops.sizes import form
 from tickwise.importers.torch.reach import Path
 from tickwise.torch_private import is_known
@@ -22,6 +29,7 @@ if TYPE_CHECKING:
     from tickwise.importers.torch.loops.tracing import LoopTrace
 
 _MOST_TRIED = 32  # rounds, each a case of its own, to learn a number that must be plain
+_MOST_VALUES, _LONGEST_PERIOD = 16, 4096  # likewise, of one that repeats, such as `t % 3`
 
 
 @dataclass
@@ -61,6 +69,7 @@ class Case:
     facts: dict[str, tuple[Number, bool]] = field(default_factory=dict)
     ends: dict[Path, Any] = field(default_factory=dict)  # the tensors and numbers that it leaves
     outputs: dict[Hashable, Tensor] = field(default_factory=dict)
+    blocker: Blocker | None = None  # which only counts if this run is kept
     _given: dict[int, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -124,6 +133,12 @@ class Case:
         is_inside = self.low <= t and (self.high is None or t <= self.high)
         return is_inside and all(x.at(t) == is_so for x, is_so in facts)
 
+    def is_bounded(self, n: Number) -> bool:
+        """Whether it only holds where something that is computed from `n` is below a limit."""
+        orders = ((x, is_so) for x, is_so in self.facts.values() if x.op in COMPARISONS[:4])
+        lesser = (x.operands[(x.op in ("lt", "le")) != is_so] for x, is_so in orders)
+        return any(repr(n) in repr(x) for x in lesser)
+
     def only_value(self, n: Any) -> Any:
         """The plain number, if it is one of few; each of these then gets a case. Else None."""
         if not isinstance(n, Number):
@@ -131,6 +146,11 @@ class Case:
         match affine(n):
             case (0, int(value)):
                 return value
+        match period(n):
+            case (rounds, 0) if self.high != self.low and rounds <= _LONGEST_PERIOD:
+                *values, last = dict.fromkeys(n.at(self.low + t) for t in range(rounds))
+                if len(values) < _MOST_VALUES:
+                    return next((x for x in values if n == x), last)
         if self.high is None or self.high - self.low > _MOST_TRIED or not _is_plain(n):
             return None
         while not self._is_before(self.low + 1):

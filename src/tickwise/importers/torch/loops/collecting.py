@@ -12,10 +12,10 @@ from torch import Tensor
 from tickwise.errors import Refusal, unsupported
 from tickwise.importers.torch.loops.cases import Case
 from tickwise.importers.torch.loops.numbers import Number, extreme, period
-from tickwise.importers.torch.loops.state import is_value
+from tickwise.importers.torch.loops.state import is_value, memory
 from tickwise.importers.torch.loops.steps import Column, Steps, flat, mapped, outline
 from tickwise.importers.torch.loops.strips import Strip
-from tickwise.importers.torch.reach import Opaque
+from tickwise.importers.torch.reach import Opaque, Path
 
 _WHOLE_USES = """__add__ __contains__ __delitem__ __eq__ __imul__ __iter__ __mul__ __reversed__
     __rmul__ __setitem__ clear copy count index insert pop remove reverse sort""".split()
@@ -42,6 +42,17 @@ class Collection:
         for at, part in enumerate(flat(self.added[case])):
             if is_value(part):
                 case.outputs[self, at] = case.as_tensor(part)
+
+    def from_round_0(self, cases: Sequence[Case], paths: Sequence[Path]) -> bool:
+        """If round 0 made the first entries, which it left at these paths, they become its own."""
+        firsts = {x: [x.ends.get(at) for at in paths] for x in cases if x.phase == 0}
+        if self.since != 1 or any(outline(x) != outline(self.like) for x in firsts.values()):
+            return False
+        self.since = 0
+        for case, entries in firsts.items():
+            self.added[case] = entries
+            self.end(case)
+        return True
 
     def length(self, case: Case) -> Any:
         self.is_read = True
@@ -72,9 +83,10 @@ class Collection:
             if not is_value(part):
                 return part
             found = case.earlier(key, case.as_tensor(part), lag)
+            case.trace.aliases.read_only.add(memory(found))
             return found if isinstance(part, Tensor) else Number.of_tensor(case, found)
 
-        return mapped(self.like, earlier)[-back % each]
+        return case.trace.lent(mapped(self.like, earlier)[-back % each])
 
     def pattern(self, cases: Sequence[Case]) -> tuple[int, int]:
         """The first round that appends, and the step to the next."""
@@ -101,6 +113,7 @@ class Collection:
         (start, step), trace = self.pattern(cases), cases[0].trace
         like = next(added for case in cases if (added := self.added.get(case)))
         length, width = (cases[0].rounds.count - start + step - 1) // step, len(flat(like[0]))
+        length = torch.sym_max(length, 0) if start > step else length
         numbers, is_plain = iter(range(width)), (start, step, len(like)) == (0, 1, 1)
 
         def column(part: Any) -> Any:
@@ -124,7 +137,8 @@ class Growing(Opaque, list[Any]):
 
     def begin(self, case: Case) -> None:
         self.case, self.collection.added[case] = case, []
-        list.__init__(self, self.collection.before)
+        self.collection.before[:] = self.original  # which may be this run's unknowns
+        list.__init__(self, self.original)
 
     @property
     def length(self) -> Any:

@@ -4,7 +4,7 @@ A round works on a copy of its own block of frames. After the loop, the blocks a
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,6 +61,21 @@ def moves(entry: Any) -> bool:
     return any(isinstance(end, Number) for end in ends)
 
 
+def picks_by_tensor(x: Tensor, index: Any, varies: Callable[[Any], bool]) -> Refusal | None:
+    parts, axes = entries(x, index)
+    if any(is_timed(x.shape[dim]) and varies(parts[at]) for at, dim in axes):
+        return unsupported(
+            "picks frames in a loop with a tensor as the index", "loop over `range` of the length"
+        )
+    return None
+
+
+def _check_bounds(case: Case, entry: Any, size: Any) -> None:
+    is_caught = isinstance(entry, Number) and case.trace.catches(IndexError)
+    if is_caught and (entry >= size or (entry < 0 and entry < -size)):
+        raise IndexError("index out of range")
+
+
 def _overlapping() -> Refusal:
     return unsupported(
         "writes in a loop to frames that other rounds write too, or that earlier ones read",
@@ -113,10 +128,16 @@ class Frames:
         """The memory that this one would be offline."""
         return place if self._copies.get(place) is None else self._copies[place]
 
+    def source(self, place: Any) -> Any:
+        """Likewise, but that of the whole sequence for a round's frames."""
+        place = self.viewed(place)
+        return self._blocks[place][0].memory if place in self._blocks else place
+
     def get(self, case: Case, x: Tensor, index: Any) -> Tensor:
         parts, axes = entries(x, index)
         for at, dim in sorted(axes, key=lambda pair: not is_timed(x.shape[pair[1]])):
             if moves(parts[at]):
+                _check_bounds(case, parts[at], x.shape[dim])
                 pick = self._along_time if is_timed(x.shape[dim]) else self._from_table
                 x, parts[at] = pick(case, x, dim, parts[at])
         return x[tuple(parts)]
@@ -125,6 +146,7 @@ class Frames:
         parts, axes = entries(x, index)
         timed = [(at, dim) for at, dim in axes if moves(parts[at]) and is_timed(x.shape[dim])]
         at, dim = (timed or [(at, dim) for at, dim in axes if moves(parts[at])])[0]
+        _check_bounds(case, parts[at], x.shape[dim])
         if isinstance(value, Tensor):
             self._unwritten.discard(memory(value))
         if timed:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tickwise.errors import unsupported
+from tickwise.importers.torch.blame import is_users
+from tickwise.importers.torch.loops.variables import only_reports
 from tickwise.importers.torch.reach import Opaque
 from tickwise.torch_private import is_known
 
@@ -18,8 +22,11 @@ if TYPE_CHECKING:
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or")
-_ROUNDINGS: dict[str, Any] = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_BITWISE = ("and", "or", "xor")
+_LARGE = 2**31  # what an integer of unknown size is taken to reach
+_ROUNDINGS = {name: getattr(math, name) for name in ("floor", "ceil", "trunc")} | {"rint": round}
+FUNCTIONS = {x: getattr(math, x) for x in "sin cos tan tanh atan exp log log2 log10 sqrt".split()}
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*COMPARISONS, *_ARITHMETIC)},
     "min": torch.sym_min,
@@ -27,10 +34,12 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "float": float,
     **_ROUNDINGS,
+    **FUNCTIONS,
 }
 _IN_TORCH = {
     **_IN_PYTHON,
-    **{name: getattr(torch, name) for name in _ROUNDINGS},
+    **{name: getattr(torch, name) for name in ("floor", "ceil", "trunc", *FUNCTIONS)},
+    "rint": torch.round,
     "min": torch.minimum,
     "max": torch.maximum,
     "float": torch.Tensor.double,
@@ -57,6 +66,7 @@ class Number(Opaque):
         self.reads_length: bool = any(x.reads_length for x in self._parts) or any(
             isinstance(x, torch.SymInt | torch.SymFloat) for x in operands
         )
+        self.is_rounded = False  # whether it is a float where Python has a very large integer
 
     @classmethod
     def of_tensor(cls, case: Case, x: torch.Tensor) -> Number:
@@ -72,11 +82,26 @@ class Number(Opaque):
         kinds = {kind_of(x) for x in operands}
         if None in kinds:
             return NotImplemented
+        is_rounded = any(x.is_rounded for x in operands if isinstance(x, Number))
+        if is_rounded and op in ("mod", *_BITWISE):
+            self.case.blocker = self.case.trace.blocker(
+                unsupported(
+                    "takes the last digits of an integer that could pass 64 bits, in a loop",
+                    "take the remainder of each factor first",
+                )
+            )
+        may_fail = op in ("truediv", "floordiv", "mod") and isinstance(operands[1], Number)
+        if may_fail and self.case.trace.catches(ZeroDivisionError) and not operands[1]:
+            raise ZeroDivisionError("division by zero")
         is_root = op == "pow" and not (isinstance(operands[1], int) and operands[1] >= 0)
-        if op in COMPARISONS or (op in ("and", "or") and kinds == {bool}):
+        if op in COMPARISONS or (op in _BITWISE and kinds == {bool}):
             return Number(self.case, bool, op, *operands)
-        is_float = op in ("truediv", "float") or is_root or float in kinds
-        return Number(self.case, float if is_float and op not in _ROUNDINGS else int, op, *operands)
+        is_float = op in ("truediv", "float", *FUNCTIONS) or is_root or float in kinds
+        y = Number(self.case, float if is_float and op not in _ROUNDINGS else int, op, *operands)
+        is_power = op == "pow" and float not in kinds and isinstance(operands[1], Number)
+        if is_power or (op in ("add", "sub", "mul", "pow") and (is_rounded or size(y) >= 2**63)):
+            y.kind, y.is_rounded = float, True
+        return y
 
     def at(self, t: int) -> Any:
         """The value of a positional one in that round."""
@@ -120,6 +145,15 @@ class Number(Opaque):
     def __neg__(self) -> Any:
         return self.apply("mul", self, -1)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.__index__(), digits) if digits is not None else self.apply("rint", self)
+
+    def __rshift__(self, bits: Any) -> Any:
+        return self // 2**bits
+
+    def __lshift__(self, bits: Any) -> Any:
+        return self * 2**bits
+
     def __pos__(self) -> Number:
         return self
 
@@ -128,17 +162,34 @@ class Number(Opaque):
 
     def __repr__(self) -> str:
         parts = (f"#{id(x)}" if torch.is_tensor(x) else repr(x) for x in self.operands)
-        return f"{self.op}({', '.join(parts)})"
+        return self._text(repr) if _called_by_the_model() else f"{self.op}({', '.join(parts)})"
 
-    def __format__(self, _: str) -> str:
-        return repr(self)
+    def __format__(self, spec: str) -> str:
+        return self._text(lambda x: format(x, spec)) if _called_by_the_model() else repr(self)
+
+    def _text(self, spell: Callable[[Any], str]) -> str:
+        """It could be a key or a name, unless it only goes into a message."""
+        if any(map(only_reports, self.case.trace.frames_of_the_round())):
+            return "..."
+        if (value := self.case.only_value(self)) is None:
+            raise self.case.trace.stop(
+                unsupported(
+                    "makes a string of a number that each round of a loop has another of",
+                    "branch on the number itself, or put the string straight into `print` or a log",
+                )
+            )
+        return spell(value)
+
+
+def _called_by_the_model() -> bool:
+    return is_users(sys._getframe(2).f_code.co_filename)
 
 
 def _method(op: str, order: int, self: Number, *others: Any) -> Any:
     return self.apply(op, *(self, *others)[::order])
 
 
-for _op in (*COMPARISONS, *_ARITHMETIC, *_ROUNDINGS, "abs"):
+for _op in (*COMPARISONS, *_ARITHMETIC, "floor", "ceil", "trunc", "abs"):
     setattr(Number, f"__{_op}__", lambda *x, op=_op: _method(op, 1, *x))
 for _op in _ARITHMETIC:
     setattr(Number, f"__r{_op}__", lambda *x, op=_op: _method(op, -1, *x))
@@ -150,6 +201,42 @@ def extreme(op: str, *values: Any, **options: Any) -> Any:
     if number is None or options or len(values) < 2 or None in map(kind_of, values):
         return (min if op == "min" else max)(*values, **options)
     return functools.reduce(functools.partial(number.apply, op), values)
+
+
+def taking_numbers(name: str) -> Callable[..., Any]:
+    """A stand-in for that function of `math`."""
+
+    def function(x: Any, *base: Any) -> Any:
+        if not isinstance(x, Number):
+            return FUNCTIONS[name](x, *base)
+        return function(x) / function(*base) if base else x.apply(name, x)
+
+    return function
+
+
+def size(n: Any) -> int:
+    """How large an integer could be. 0 for a float."""
+    if kind_of(n) is not int:
+        return kind_of(n) is bool
+    if not isinstance(n, Number) or n.op in ("round", "tensor", *_ROUNDINGS):
+        return min(abs(n), 2**64) if isinstance(n, int) else _LARGE
+    a, b = [*map(size, n.operands), 0][:2]
+    sizes = {"add": a + b, "sub": a + b, "mul": a * b, "mod": b, "and": min(a, b), "floordiv": a}
+    return min(a ** min(b, 64), 2**64) if n.op == "pow" else sizes.get(n.op, max(a, b))
+
+
+def factor(n: Any, old: Number) -> int:
+    """How many times `old` it could be, if nothing bounds it."""
+    if n is old or not isinstance(n, Number) or n.kind is not int:
+        return n is old
+    match n.op, [(factor(x, old), size(x)) for x in n.operands]:
+        case ("add" | "sub", [(a, _), (b, _)]):
+            return a + b
+        case ("mul", [(a, left), (b, right)]):
+            return a * right + b * left
+        case ("pow", [(a, _), (_, power)]):
+            return a * power
+    return 0
 
 
 def affine(n: Any, may_ask: bool = True) -> tuple[int, Any] | None:
@@ -185,11 +272,11 @@ def is_never_negative(n: Any) -> bool:
     return any(parts) if n.op == "max" else n.op in ("add", "mul", "floordiv", "min") and all(parts)
 
 
-def without_bound(stop: Any, size: Any) -> Any:
+def without_bound(stop: Any, end: Any) -> Any:
     """A slice ends at the size anyway, so that `min(stop, size)` need not be asked about."""
     if isinstance(stop, Number) and stop.op == "min":
         for kept, bound in (stop.operands, stop.operands[::-1]):
-            if not isinstance(bound, Number) and is_known(bound >= size):
+            if not isinstance(bound, Number) and is_known(bound >= end):
                 return kept
     return stop
 

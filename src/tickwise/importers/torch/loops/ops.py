@@ -105,6 +105,14 @@ def first_frames(
 
 
 @_op
+def with_rounds(x: Tensor, count: int) -> Tensor:
+    """For what is joined to other frames, which a count below 0 would take from."""
+    if count < 0:
+        raise LeftOut
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+@_op
 def wrapped_frame(x: Tensor, dim: int) -> Tensor:
     """Any frame that a negative index gives. It only streams if they are all the same."""
     return x.narrow(dim, -1, 1).clone()
@@ -123,6 +131,7 @@ rounds_before.register_fake(lambda _e, _s, n, at: torch.empty(n, dtype=torch.boo
 blocks_of.register_fake(lambda x, dim, _a, _b, k, n: x.new_empty([n, *_block_shape(x, dim, k)]))
 first_frames.register_fake(lambda x, dim, _a, k, _r, n: x.new_empty([n, *_block_shape(x, dim, k)]))
 with_blocks.register_fake(lambda x, *_: x.new_empty(x.shape))
+with_rounds.register_fake(lambda x, _: x.new_empty(x.shape))
 with_frame.register_fake(lambda x, *_: x.new_empty(x.shape))
 wrapped_frame.register_fake(lambda x, dim: x.new_empty(_block_shape(x, dim, 1)))
 
@@ -171,6 +180,11 @@ def _with_frame(x: Array, frames: Array, dim: int, index: int) -> Array:
     return where(along(eq(positions(frames.frames), index), dim, x.rank), frames.move(0, dim), x)
 
 
+def _with_rounds(x: Array, count: Size) -> Array:
+    current().require(count, "an input that reaches the start of its loop")
+    return x
+
+
 def _wrapped_frame(x: Array, dim: int) -> Array:
     if (value := repeated_value(x)) is None:
         raise not_streamable(
@@ -189,4 +203,5 @@ aten("blocks_of", takes="x dim start step size count")(loops.blocks_of)
 aten("with_blocks", takes="x blocks dim start step")(loops.with_blocks)
 aten("with_frame", takes="x frames dim index")(_with_frame)
 aten("first_frames", takes="x dim start size rounds count")(loops.first_frames)
+aten("with_rounds", takes="x count")(_with_rounds)
 aten("wrapped_frame", takes="x dim")(_wrapped_frame)

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from tickwise.errors import Refusal, unsupported
 from tickwise.importers.torch.footprint import Footprint
+from tickwise.importers.torch.loops.aliases import also_kept
 from tickwise.importers.torch.loops.cases import Case
-from tickwise.importers.torch.loops.numbers import DTYPES, Number, affine, kind_of
+from tickwise.importers.torch.loops.numbers import DTYPES, Number, affine, factor, kind_of
 from tickwise.importers.torch.loops.sizes import form, time_axes
 from tickwise.importers.torch.reach import CONTAINERS, Opaque, Path, Slot
 
 _GUESSES = 2  # of how much a number grows in a round
+_LARGEST_STEP = 1 << 20  # more is no index
 _BY_VALUE = (str, bytes, complex, range, torch.dtype, torch.device)
 
 
@@ -52,7 +54,8 @@ def reshaped(start: Footprint, end: Footprint) -> str | None:
     """The name of something that has changed in more than its value."""
     for path in start.changes(end):
         old, new = start.slots.get(path), end.slots.get(path)
-        if _form(old) != _form(new) or path in start.hidden | end.hidden:
+        is_hidden = path in start.hidden | end.hidden or start.is_reordered(end, path)
+        if _form(old) != _form(new) or is_hidden:
             return (old or end.slots[path]).name
     return None
 
@@ -73,6 +76,7 @@ class State:
         self._handed_on: set[Path] = set()
         self._shared: set[Path] = set()
         self._kept: set[Any] = set()  # the memory of outputs and carried tensors
+        self._unbounded = ""
 
     @property
     def lessons(self) -> Any:
@@ -131,8 +135,9 @@ class State:
         """Within a single round any guess is right, and it makes an index of a plain number."""
         for path in start.changes(end):
             old, new = (x.slots[path].value if path in x.slots else None for x in (start, end))
-            if type(old) is type(new) is int and old != new and start.slots[path].writer:
-                self._count(path, new - old)
+            step = new - old if type(old) is type(new) is int else 0
+            if 0 < abs(step) < _LARGEST_STEP and start.slots[path].writer:
+                self._count(path, step)
 
     def _count(self, path: Path, step: int) -> None:
         self.counters[path] = step
@@ -140,6 +145,11 @@ class State:
 
     def learn(self, case: Case, start: Footprint, end: Footprint) -> None:
         """From a case that is to stand for many rounds, and has left everything in its form."""
+        for path in self.carried & case.ends.keys():
+            old = start.slots[path].value
+            is_free = kind_of(old) is int and not case.is_bounded(old)
+            if is_free and factor(case.ends[path], old) > 1:
+                self._unbounded = start.slots[path].name
         for path in ({*start.changes(end), *self.counters} - self.carried) & case.ends.keys():
             old, new = start.slots[path].value, end.slots[path].value
             is_counter = path in self.counters and kind_of(old) is int
@@ -148,7 +158,8 @@ class State:
                 continue
             step = gain and gain[0] * case.low + gain[1]
             tried = [guess for own, guess in self._tried if own == path]
-            if isinstance(step, int) and step not in tried and len(tried) < _GUESSES:
+            is_new = isinstance(step, int) and abs(step) < _LARGEST_STEP and step not in tried
+            if step is not None and is_new and len(tried) < _GUESSES:
                 self._count(path, step)
             else:
                 self.carried.add(path)
@@ -175,11 +186,17 @@ class State:
         """An unknown shares no memory, so a write to one would not reach the tensor's aliases."""
         risky = self._written and (self._written | self._handed_on) & self._shared
         if risky or any(memory(x) in self._kept for x, _ in self.saved.values()):
+            return also_kept()
+        if self._unbounded:
             return unsupported(
-                "writes in place, in a loop, to a tensor that it also keeps elsewhere",
-                "keep a `clone()` of it, or write `h = h + x` for `h += x`",
+                f"multiplies the integer `{self._unbounded}` in a loop, which could pass 64 bits",
+                "make it a float, or bound it with `min` or `%`",
             )
         return None
+
+    def shared(self) -> set[Any]:
+        """The memory of the unknowns that stand for a tensor that is also kept elsewhere."""
+        return {place for place, path in self._given.items() if path in self._shared}
 
 
 def _plain(case: Case, value: Any) -> Any:

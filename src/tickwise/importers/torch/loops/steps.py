@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from tickwise.errors import Refusal, not_streamable, unsupported
+from tickwise.importers.torch import blame
 from tickwise.importers.torch.loops import ops
+from tickwise.importers.torch.loops.aliases import also_kept
 from tickwise.importers.torch.loops.numbers import Number, kind_of
 from tickwise.importers.torch.loops.sizes import form
+from tickwise.importers.torch.loops.state import memory
 from tickwise.importers.torch.loops.strips import Strip, sized_by_the_round
 from tickwise.importers.torch.reach import Opaque
 from tickwise.torch_private import is_known
@@ -93,8 +96,24 @@ class Rest(Opaque):
         """Only here so that torch takes it as a tensor. The loop's mode then replaces it."""
         return NotImplemented
 
+    def _refuse(self, *_: Any) -> Any:
+        raise self.steps.trace.stop(misuse())
+
+    def __getattr__(self, name: str) -> Any:
+        is_users = blame.is_users(sys._getframe(1).f_code.co_filename) and hasattr(Tensor, name)
+        if name == "item":
+            raise self.steps.trace.stop(
+                unsupported("turns all of time into a list", "loop over the tensor itself")
+            )
+        return self._refuse() if is_users else object.__getattribute__(self, name)
+
     def __repr__(self) -> str:
         return "..."
+
+
+for _name in "add sub mul truediv matmul pow".split():
+    setattr(Rest, f"__{_name}__", Rest._refuse)
+    setattr(Rest, f"__r{_name}__", Rest._refuse)
 
 
 class Steps(Opaque, list[Any]):
@@ -105,12 +124,21 @@ class Steps(Opaque, list[Any]):
         super().__init__([Rest(self)])
 
     def at(self, t: Any) -> Any:
-        return mapped(self.columns, lambda x: x.at(t) if isinstance(x, Column) else x)
+        self._held()
+        return self.trace.lent(mapped(self.columns, lambda x: x.at(t) if type(x) is Column else x))
+
+    def _held(self) -> set[Any]:
+        """The memory of its entries, which must be up to date."""
+        found = {memory(x.x) for x in flat(self.columns) if type(x) is Column and x.x is not None}
+        if found & self.trace.aliases.stale:
+            raise self.trace.stop(also_kept())
+        return found
 
     def stacked(self) -> Tensor:
         column = self.columns
         if not isinstance(column, Column):
             raise self.trace.stop(misuse())
+        self._held()
         return column.stacked(self.length, self.trace.device)
 
     def joined(self, dim: int) -> Any:
@@ -128,6 +156,10 @@ class Steps(Opaque, list[Any]):
             return column.x.narrow(dim, column.start, torch.sym_min(end, self.length * column.step))
         return y.movedim(0, dim).flatten(dim, dim + 1)
 
+    def beside_others(self, y: Tensor) -> Tensor:
+        """Its frames, on their way to be joined to others."""
+        return ops.with_rounds(y, self.length)  # type: ignore[no-any-return]
+
     def after(self, entries: Sequence[Any]) -> Steps | None:
         """With these entries before its own; None if they are of another form."""
         if not entries:
@@ -135,12 +167,13 @@ class Steps(Opaque, list[Any]):
         like, count, device = flat(self.columns), len(entries), self.trace.device
         if any(len(flat(entry)) != len(like) for entry in entries):
             return None
-        found = []
+        found, held, self.trace.has_loops = [], self._held(), True
+        length = count + self.length
         for column, *firsts in zip(like, *map(flat, entries), strict=True):
             if not isinstance(column, Column) or column.size:
                 return None
-            y = column.stacked(self.length, device)
-            y = ops.blocks_of(y, 0, -count, 1, 1, self.length + count).squeeze(1)
+            y = self.beside_others(column.stacked(self.length, device))
+            y = ops.blocks_of(y, 0, -count, 1, 1, length).squeeze(1)
             is_number = column.is_number or column.x is None
             for at, first in enumerate(firsts):
                 if is_number and kind_of(first) and not isinstance(first, Number):
@@ -149,8 +182,10 @@ class Steps(Opaque, list[Any]):
                     return None
                 y = y.select_scatter(first, 0, at)
             found.append(Column(x=y, is_number=is_number))
+            sources = {*held, *(memory(x) for x in firsts if isinstance(x, Tensor))}
+            self.trace.aliases.link(memory(y), sources, bool(held & self.trace.aliases.read_only))
         parts = iter(found)
-        return Steps(self.trace, self.length + count, mapped(self.columns, lambda _: next(parts)))
+        return Steps(self.trace, length, mapped(self.columns, lambda _: next(parts)))
 
     def __iter__(self) -> Iterator[Any]:
         return self.trace.iterate(self, sys._getframe(1))
@@ -185,15 +220,35 @@ class Steps(Opaque, list[Any]):
         return Steps(self.trace, (stop - start + step - 1) // step, mapped(self.columns, moved))
 
     def __add__(self, other: Any) -> Any:
-        return self.trace.unseen([Rest(self), *other])
+        return self.trace.unseen([Rest(self.copy()), *other])
 
     def __radd__(self, other: Any) -> Any:
-        return self.trace.unseen([*other, Rest(self)])
+        return self.trace.unseen([*other, Rest(self.copy())])
 
     def append(self, entry: Any) -> None:
         """It is then a plain list in all but its type, and can only be joined."""
+        if self.trace.case is not None:
+            raise self.trace.stop(
+                unsupported(
+                    "appends in a loop over time to a list that an earlier one has filled",
+                    "give each loop a list of its own",
+                )
+            )
         list.__init__(self, [Rest(self.copy()), entry])
         self.__class__ = Extended  # type: ignore[assignment]
+
+    def insert(self, index: Any, entry: Any) -> None:
+        self._become(self.after([entry]) if index == 0 else None)
+
+    def pop(self, index: Any = -1) -> Any:
+        entry = self[index]
+        self._become(self[1:] if index == 0 else self[:-1] if index == -1 else None)
+        return entry
+
+    def _become(self, other: Steps | None) -> None:
+        if other is None or self.trace.case is not None:
+            raise self.trace.stop(misuse())
+        self.length, self.columns = other.length, other.columns
 
     def copy(self) -> Steps:
         return Steps(self.trace, self.length, self.columns)
@@ -205,16 +260,22 @@ class Steps(Opaque, list[Any]):
         return "[...]"
 
 
-for _name in (*_OTHER_USES, "extend", "__iadd__"):
+for _name in {*_OTHER_USES, "extend", "__iadd__"} - {"insert", "pop"}:
     setattr(Steps, _name, Steps._refuse)
 Steps.reverse = Steps.__reversed__  # type: ignore[assignment]
 
 
 class Extended(Opaque, list[Any]):
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> Any:
         raise list.__getitem__(self, 0).steps.trace.stop(misuse())
 
-    __len__ = __getitem__ = __reversed__ = _refuse
+    def __iter__(self) -> Iterator[Any]:
+        is_users = blame.is_users(sys._getframe(1).f_code.co_filename)
+        return self._refuse() if is_users else list.__iter__(self)
+
+
+for _name in (*_OTHER_USES, "__len__", "__getitem__", "__reversed__", "reverse", "copy", "__add__"):
+    setattr(Extended, _name, Extended._refuse)
 
 
 def zipped(steps: Iterable[Steps]) -> Steps:

@@ -4,26 +4,38 @@ import contextlib
 import functools
 import inspect
 import itertools
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
 from tickwise.errors import Blocker, Refusal, unsupported
 from tickwise.importers.torch import blame
 from tickwise.importers.torch.loops import masks, ops, variables
 from tickwise.importers.torch.loops.adoption import Adoption
+from tickwise.importers.torch.loops.aliases import Aliases, also_kept, containers
+from tickwise.importers.torch.loops.calls import as_indexing, with_tensors, written
 from tickwise.importers.torch.loops.cases import Case
 from tickwise.importers.torch.loops.collecting import Growing
 from tickwise.importers.torch.loops.driver import Loop
-from tickwise.importers.torch.loops.frames import entries, moves, writes_everything
-from tickwise.importers.torch.loops.numbers import Number, extreme, kind_of
+from tickwise.importers.torch.loops.frames import entries, moves, picks_by_tensor, writes_everything
+from tickwise.importers.torch.loops.joining import JOINS
+from tickwise.importers.torch.loops.numbers import (
+    FUNCTIONS,
+    Number,
+    extreme,
+    kind_of,
+    taking_numbers,
+)
 from tickwise.importers.torch.loops.sizes import is_timed, time_axes
 from tickwise.importers.torch.loops.state import memory
 from tickwise.importers.torch.loops.steps import (
@@ -32,20 +44,15 @@ from tickwise.importers.torch.loops.steps import (
     Steps,
     backwards,
     flat,
-    mapped,
     misuse,
     zipped,
 )
 from tickwise.importers.torch.loops.strips import FILLS, Strip, sized_by_the_round, taking_any_sizes
-from tickwise.importers.torch.reach import Slot
+from tickwise.importers.torch.reach import Slot, reach
 from tickwise.importers.torch.watching import Watch
-from tickwise.torch_private import is_fake, schema
+from tickwise.torch_private import is_fake, is_known
 
-_JOINS = ("cat", "concat", "concatenate")
-_IN_PLACE = {
-    f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow and or xor".split()
-}
-_IN_PLACE |= {"__setitem__", "__ilshift__", "__irshift__"}
+_CUTS = ("unbind", "split", "chunk")
 _SHAPED_LIKE = ("new_", "zeros_like", "ones_like", "empty_like", "full_like")
 
 
@@ -70,7 +77,8 @@ class LoopTrace(TorchFunctionMode):
         self.has_loops = False
         self._varying: set[Any] = set()  # memory whose values depend on the round
         self._makers: dict[int, tuple[Tensor, Case]] = {}
-        self._made: set[Any] = set()  # the memory that the running case has made
+        self.aliases, self.afterwards = Aliases(), contextlib.ExitStack()
+        self.made: set[Any] = set()  # the memory that the running case has made
         self._filled: dict[Any, Strip] = {}  # by their memory
         self._adoption = Adoption(self.as_steps)
         self._unseen: list[tuple[Rest | Loop, Blocker]] = []
@@ -78,7 +86,7 @@ class LoopTrace(TorchFunctionMode):
     @contextlib.contextmanager
     def during_the_call(self) -> Iterator[None]:
         """The mode starts within the tracer's own, which would not know what to make of a round."""
-        with contextlib.ExitStack() as call:
+        with self.afterwards as call:
             call.callback(self._adoption.stop)
             with (
                 self.model.register_forward_pre_hook(lambda *_: call.enter_context(self) and None),
@@ -89,17 +97,17 @@ class LoopTrace(TorchFunctionMode):
     def obstacle(self, has_failed: bool) -> Blocker | None:
         """After an error, a loop is left and a list unseen for that reason."""
         unseen = (blocker for _, blocker in self._unseen)
-        rest = [] if has_failed else [self._left_early, *unseen]
+        rest = [] if has_failed else [self._left_early, *unseen, *self.aliases.lost_changes()]
         return next(filter(None, [self._blocker_met, *self._doubts.values(), *rest]), None)
 
-    def _blocker(self, refusal: Refusal) -> Blocker:
+    def blocker(self, refusal: Refusal) -> Blocker:
         frames = blame.users_frames()
         layer = blame.innermost_layer(self.model, (id(f.f_locals.get("self")) for f in frames))
         line = blame.users_line(traceback.extract_stack(frames[0], limit=1)) if frames else ""
         return Blocker(layer, line, refusal)
 
     def stop(self, cause: Refusal | Blocker) -> Exception:
-        blocker = cause if isinstance(cause, Blocker) else self._blocker(cause)
+        blocker = cause if isinstance(cause, Blocker) else self.blocker(cause)
         self._blocker_met = self._blocker_met or blocker
         return Stopped(blocker.refusal.reason)
 
@@ -112,8 +120,27 @@ class LoopTrace(TorchFunctionMode):
             "needs a plain number where each round of a loop has another",
             "compute with torch, as in `torch.sin(torch.tensor(t))`, and index tensors, not lists",
         )
-        self._doubts[id(number)] = self._blocker(refusal)
+        self._doubts[id(number)] = self.blocker(refusal)
         return TypeError(refusal.reason)
+
+    def frames_of_the_round(self) -> list[FrameType]:
+        """Of the functions that are running, those within the loop; else the innermost."""
+        frames = blame.users_frames()
+        is_inside = self.loop is not None and self.loop.frame in frames
+        return frames[: frames.index(self.loop.frame) + 1 if self.loop and is_inside else 1]
+
+    def catches(self, error: type[Exception]) -> bool:
+        """Whether the round would go on after it, so that it matters which rounds raise it."""
+        return self.loop is not None and any(
+            variables.catches(frame, error, self.loop.head if frame is self.loop.frame else 0)
+            for frame in self.frames_of_the_round()
+        )
+
+    def lent(self, entry: Any) -> Any:
+        """An entry of a collected list, on its way to the model's code."""
+        if containers(entry):
+            self.aliases.lend(entry, self.blocker(also_kept()))
+        return entry
 
     def no_length(self) -> Exception:
         """`list` asks for the length too, but can do without."""
@@ -132,9 +159,9 @@ class LoopTrace(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self, loop: Loop, case: Case) -> Iterator[None]:
-        self.loop, self.case, self._made = loop, case, set()
+        self.loop, self.case, self.made = loop, case, set()
         try:
-            with torch.fx.traceback.annotate({ops.CASE: case.serial}), taking_any_sizes():
+            with _noting(case), taking_any_sizes(), _math():
                 yield
             self.latest = None
         except GeneratorExit:
@@ -142,7 +169,7 @@ class LoopTrace(TorchFunctionMode):
                 "leaves a loop over time before its end",
                 "let it run on, and mask the later results with `torch.where`",
             )
-            self._left_early = self._left_early or self._blocker(refusal)
+            self._left_early = self._left_early or self.blocker(refusal)
             raise
         finally:
             self.loop = self.case = None
@@ -157,7 +184,13 @@ class LoopTrace(TorchFunctionMode):
             return self.rounds(steps)
         if id(caller.f_globals) not in self.watch.shadowed:
             raise self.watch.stop()
-        return iter(self.unseen([Rest(steps)]))
+        return self._all_at_once(self.unseen([Rest(steps.copy())]), caller, caller.f_lasti)
+
+    def _all_at_once(self, entries: list[Any], caller: FrameType, place: int) -> Iterator[Any]:
+        """For `list` and its kin. What draws later, as `islice` does, would take it for a frame."""
+        if caller.f_lasti != place:
+            raise self.stop(misuse())
+        yield from entries
 
     def rounds(self, steps: Steps) -> Iterator[Any]:
         """For the `for` that draws from it."""
@@ -189,7 +222,7 @@ class LoopTrace(TorchFunctionMode):
         return entries
 
     def _wait_for(self, source: Rest | Loop) -> None:
-        self._unseen.append((source, self._blocker(misuse())))
+        self._unseen.append((source, self.blocker(misuse())))
         self._adoption.start()
 
     def _seen(self, source: Rest | Loop) -> None:
@@ -226,12 +259,16 @@ class LoopTrace(TorchFunctionMode):
 
     def adopt(self, slots: Iterable[Slot]) -> None:
         """After a loop: replaces the lists that it has filled, also in the functions that wait."""
-        for slot in slots:
-            is_filled = slot.writer and type(slot.value) is list and _has_rest(slot.value)
-            if is_filled and (steps := self.as_steps(slot.value)) is not None:
+        waiting = (
+            ((id(frame), *path), slot)
+            for frame in blame.users_frames()
+            for path, slot in variables.own(frame, frame.f_locals)
+        )
+        found: dict[int, Steps | None] = {}  # a list with several names must stay one list
+        for slot in [*slots, *reach(waiting).values()]:
+            is_filled = slot.writer and type(x := slot.value) is list and _has_rest(x)
+            if is_filled and (steps := found.setdefault(id(x), self.as_steps(x))) is not None:
                 slot.put(steps)
-        for frame in blame.users_frames():
-            self._adoption.look(frame)
 
     def _unbound(self, input: Tensor, dim: int = 0) -> Steps:
         return Steps(self, input.shape[dim], Column(x=input, dim=dim % input.ndim))
@@ -285,17 +322,24 @@ class LoopTrace(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, options = getattr(func, "__name__", ""), kwargs or {}
-        if name in ("unbind", "split") and (steps := self._cut(name, *args, **options)) is not None:
+        if name in _CUTS and (steps := self._cut(name, *args, **options)) is not None:
             return steps
+        if not args and "tensors" in options:
+            args, options = [(options := {**options}).pop("tensors")], options
         if args and isinstance(args[0], Growing):
             args = [[*args[0]], *args[1:]]
         elif args and isinstance(args[0], list | tuple) and (self._unseen or _has_rest(args[0])):
             args = [self._joined(name, *args, **options), *args[1:]]
-            if name == "stack" and isinstance(args[0], Tensor):
+            if name.endswith("stack") and isinstance(args[0], Tensor):
                 return args[0]
         if self.case is None and not self.has_loops:
             return func(*args, **options)
-        return self._call(func, name, args, options)
+        operands: list[Any] = []
+        map_aggregate((tuple(args), options), operands.append)
+        result = self._call(func, name, args, options, operands)
+        if self.loop is not None:
+            self.loop.joins.note(name, args, options, operands, result)
+        return result
 
     def _cut(self, name: str, x: Any = None, *args: Any, **options: Any) -> Steps | None:
         size, dim = ([0, *args, 0] if name == "unbind" else [*args, 0, 0])[:2]
@@ -305,6 +349,8 @@ class LoopTrace(TorchFunctionMode):
         if name == "unbind":
             return self._unbound(x, dim)
         size = options.get("split_size", options.get("split_size_or_sections", size))
+        if name == "chunk":
+            size = 1 if is_known(options.get("chunks", size) == x.shape[dim]) else None
         if not isinstance(size, int):
             return None
         return Steps(
@@ -318,32 +364,44 @@ class LoopTrace(TorchFunctionMode):
             return tensors
         if steps is not None and name == "stack":
             return steps.stacked().movedim(0, dim)
-        if steps is not None and name in _JOINS:
+        if steps is not None and name in JOINS:
             return [steps.joined(dim)]
+        if steps is not None and name in ("hstack", "vstack"):
+            y = steps.stacked()
+            if y.ndim < 3:
+                return y.flatten() if name == "hstack" else y.reshape(y.shape[0], -1)
+            return steps.joined(int(name == "hstack"))
         if steps is not None and name in ("tensor", "as_tensor"):
             y = steps.stacked()
             return y.float() if y.dtype == torch.float64 and "dtype" not in options else y
-        if steps is not None or parts is None or name not in ("stack", *_JOINS):
+        if steps is not None or parts is None or name not in ("stack", *JOINS):
             raise self.stop(misuse())
         before, source, steps, after = parts
         self._seen(source)
-        if name in _JOINS:
-            return [*before, steps.joined(dim), *after]
+        if name in JOINS:
+            return [*before, steps.beside_others(steps.joined(dim)), *after]
         ends = ([x.unsqueeze(dim) for x in each] for each in (before, after))
-        return torch.cat([*next(ends), steps.stacked().movedim(0, dim), *next(ends)], dim)
+        middle = steps.beside_others(steps.stacked()).movedim(0, dim)
+        return torch.cat([*next(ends), middle, *next(ends)], dim)
 
-    def _call(self, func: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    def _call(
+        self, func: Any, name: str, args: Sequence[Any], options: Any, operands: list[Any]
+    ) -> Any:
         loop, case = self.loop, self.case
-        operands: list[Any] = []
-        map_aggregate((tuple(args), options), operands.append)
         if any(isinstance(x, Rest) for x in operands):
             raise self.stop(misuse())
         if (strip := self._strip(func, name, args, options, operands)) is not None:
             return strip
         for x in operands:
             self._doubts.pop(id(x), None)
+        if name == "__set__" and func.__self__.__name__ == "data" and case is not None:
+            raise self.stop(
+                unsupported("assigns to `.data` in a loop", "assign the tensor, or use `copy_`")
+            )
         if loop is None or case is None:
-            return _with_tensors(func, name, args, options, operands)
+            for x in written(func, name, args, options):
+                self._will_write(x)
+            return with_tensors(func, name, args, options, operands)
         tensors = [x for x in operands if isinstance(x, Tensor) and x.layout == torch.strided]
         if any(memory(x) in loop.frames.stale for x in tensors):
             raise self.stop(
@@ -357,15 +415,17 @@ class LoopTrace(TorchFunctionMode):
             return number if name == "item" else getattr(number, name)()
         is_indexing = name in ("__getitem__", "__setitem__")
         if name in ("select", "narrow") and any(isinstance(x, Number) for x in operands):
-            args, name, is_indexing = _as_indexing(*args, **options), "__getitem__", True
+            args, name, is_indexing = as_indexing(*args, **options), "__getitem__", True
+        if is_indexing and (refusal := picks_by_tensor(args[0], args[1], self.varies)):
+            raise self.stop(refusal)
         if name == "__setitem__":
             return self.assign(*args)
         if is_indexing and any(map(moves, entries(*args)[0])):
             result = loop.frames.get(case, *args)
         else:
-            for x in _written(func, name, args, options):
+            for x in written(func, name, args, options):
                 self._will_write(x)
-            result = _with_tensors(func, name, args, options, operands)
+            result = with_tensors(func, name, args, options, operands)
             made = {memory(y) for y in flat(result) if isinstance(y, Tensor)}
             if made and not name.startswith((*_SHAPED_LIKE, "blocks_of")):
                 loop.frames.read_whole |= {memory(x) for x in tensors if time_axes(x)} - made
@@ -378,7 +438,7 @@ class LoopTrace(TorchFunctionMode):
         for y in flat(result):
             if isinstance(y, Tensor) and y.layout == torch.strided:
                 self._makers[id(y)] = y, case
-                self._made |= {memory(y)} - {*map(memory, tensors)}
+                self.made |= {memory(y)} - {*map(memory, tensors)}
                 self._varying |= {memory(y)} if varies and not time_axes(y) else set()
         return result
 
@@ -403,7 +463,7 @@ class LoopTrace(TorchFunctionMode):
                 return Strip(sizes[0], (sizes[1],), (FILLS[name],), dtype)
         if not any(isinstance(x, Strip) for x in operands):
             return None
-        if name in _JOINS and [*args, options.get("dim", 0)][1] in (1, -1):
+        if name in JOINS and [*args, options.get("dim", 0)][1] in (1, -1):
             strips = [x if isinstance(x, Strip) else self._filled.get(memory(x)) for x in args[0]]
             if all(strips):
                 return Strip.side_by_side([*filter(None, strips)])
@@ -416,7 +476,7 @@ class LoopTrace(TorchFunctionMode):
             self._will_write(x)
             x[index] = value = value.tensor().to(x.dtype) if isinstance(value, Number) else value
             self._varying |= {memory(x)} if self.varies(value) or not kind_of(value) else set()
-        elif time_axes(x) and memory(x) in self._made:
+        elif time_axes(x) and memory(x) in self.made:
             raise self.stop(writes_everything())
         elif len(time_axes(x)) > 1:
             loop.fills[case].append(masks.Fill.of(case, x, index, value))
@@ -424,61 +484,24 @@ class LoopTrace(TorchFunctionMode):
             loop.frames.set(case, x, index, value)
 
     def _will_write(self, x: Tensor) -> None:
-        assert self.loop is not None
-        self._filled.pop(place := memory(x), None)
-        if not self.loop.frames.will_write(place) and place not in self._made:
-            self.loop.state.will_write(place, self.loop.start)
+        loop, place = self.loop, memory(x)
+        self._filled.pop(place, None)
+        if not self.aliases.may_write(loop.frames.source(place) if loop else place):
+            raise self.stop(also_kept())
+        if loop and not loop.frames.will_write(place) and place not in self.made:
+            loop.state.will_write(place, loop.start)
+
+
+@contextlib.contextmanager
+def _noting(case: Case) -> Iterator[None]:
+    """On each node, since nothing else ties noise of a fixed shape to its round."""
+    with preserve_node_meta(), annotate({ops.CASE: case.serial}):
+        yield
+
+
+def _math() -> Any:
+    return mock.patch.dict(vars(math), {name: taking_numbers(name) for name in FUNCTIONS})
 
 
 def _has_rest(items: Any) -> bool:
     return isinstance(items, Steps) or any(isinstance(x, Rest) for x in items)
-
-
-def _as_indexing(input: Tensor, dim: int, *rest: Any, **named: Any) -> tuple[Tensor, Any]:
-    first, *size = *rest, *(named[key] for key in ("index", "start", "length") if key in named)
-    entry = slice(first, first + size[0]) if size else first
-    return input, (*[slice(None)] * (dim % input.ndim), entry)
-
-
-def _written(func: Any, name: str, args: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
-    """A count of writes would not do, since there is none in inference mode."""
-    found = [options.get("out")]
-    if name in _IN_PLACE or options.get("inplace") or (name[-1:] == "_" and name[:2] != "__"):
-        found += args[:1] or [*options.values()][:1]
-    if (own := schema(func)) is not None:
-        found += [x for x, spec in zip(args, own.arguments, strict=False) if spec.is_write]
-    return [x for x in flat(found) if isinstance(x, Tensor)]
-
-
-def _with_tensors(
-    func: Any, name: str, args: Sequence[Any], options: dict[str, Any], operands: Sequence[Any]
-) -> Any:
-    """Calls it with a tensor for each number of a round, of the dtype that the number would get."""
-    if not (numbers := [x for x in operands if isinstance(x, Number)]):
-        return func(*args, **options)
-    case, like = numbers[0].case, next((x for x in operands if isinstance(x, Tensor)), None)
-    if name in (
-        "tensor",
-        "as_tensor",
-        "new_tensor",
-        "scalar_tensor",
-        "full",
-        "full_like",
-        "new_full",
-    ):
-        plain: Any = mapped(
-            (tuple(args), options), lambda x: x.kind(1) if isinstance(x, Number) else x
-        )
-        result = func(*plain[0], **plain[1])
-        data = next(x for x in (*args, *options.values()) if Number in map(type, flat(x)))
-        values = torch.stack([case.as_tensor(x).to(result.dtype) for x in flat(data)])
-        return values.expand(result.shape).clone() if "full" in name else values.view(result.shape)
-
-    def converted(x: Any) -> Any:
-        if not isinstance(x, Number):
-            return x
-        if like is None or (name == "where" and x is args[0]):
-            return x.tensor()
-        return x.tensor().to(torch.result_type(like, x.kind(1)))
-
-    return func(*mapped(tuple(args), converted), **mapped(options, converted))

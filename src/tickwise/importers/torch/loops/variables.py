@@ -5,7 +5,7 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +13,11 @@ from tickwise.importers.torch.reach import ABSENT, Path, Slot, globals_of
 
 _SEE_ALL = {"locals", "vars", "eval", "exec"}
 _ADDS = ("LIST_APPEND", "SET_ADD", "MAP_ADD")
+_STATEMENT_ENDS = ("STORE", "POP_TOP", "RETURN", "RAISE", "BEFORE_WITH")
+_REPORTS = set(
+    """print pprint write debug info warn warning error critical record_function range_push nvtx
+    set_description set_postfix add_scalar""".split()
+)
 _NO_NEXT = ("RETURN", "RAISE", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 
@@ -43,11 +48,42 @@ def read_after_loop(frame: FrameType) -> set[str]:
 
 
 def roots(frame: FrameType, names: set[str]) -> Iterator[tuple[Path, Slot]]:
-    code, own = frame.f_code, frame.f_locals
+    yield from own(frame, names)
+    yield from globals_of(frame.f_code, frame.f_globals)
+
+
+def own(frame: FrameType, names: Iterable[str]) -> Iterator[tuple[Path, Slot]]:
+    values = frame.f_locals
     for name in sorted(names):
         put = functools.partial(assign, frame, name)
-        yield (name,), Slot(name, own.get(name, ABSENT), put, is_attribute=True)
-    yield from globals_of(code, frame.f_globals)
+        yield (name,), Slot(name, values.get(name, ABSENT), put, is_attribute=True)
+
+
+def only_reports(frame: FrameType) -> bool:
+    """Whether the statement that it is running prints, logs or raises."""
+    found, at = _instructions(frame.f_code)[0], _place(frame.f_code, frame.f_lasti)
+    ends = [i for i, step in enumerate(found) if step.opname.startswith(_STATEMENT_ENDS)]
+    first, last = max(i for i in (0, *ends) if i < at), min(i for i in ends if i >= at)
+    names = {step.argval for step in found[first:at] if step.opcode in dis.hasname}
+    return bool(names & _REPORTS) or found[last].opname.startswith("RAISE")
+
+
+def catches(frame: FrameType, error: type[Exception], since: int) -> bool:
+    """Whether it is in a `try` or a `suppress` for this error, which began after that offset."""
+    code, names = frame.f_code, {kind.__name__ for kind in error.__mro__}
+    (found, places), offset, seen = _instructions(code), frame.f_lasti, set()
+    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    while (inner := [h for h in handlers if h.start <= offset < h.end]) and offset not in seen:
+        seen.add(offset)
+        if any(h.target == inner[0].target and h.start <= since < h.end for h in handlers):
+            return False
+        at = places[offset := inner[0].target] + 1
+        if found[at].opname == "WITH_EXCEPT_START" and "suppress" in code.co_names:
+            return bool(names & {*code.co_names})
+        rest = [*itertools.takewhile(lambda step: step.opname != "RERAISE", found[at:])]
+        if found[at].opname == "POP_TOP" or any(str(step.argval) in names for step in rest):
+            return True
+    return False
 
 
 @functools.lru_cache(256)
@@ -80,7 +116,7 @@ def _reader(code: CodeType, offset: int) -> Any:
             seen.add(at)
             step = found[at]
             waiting += [places[h.target] for h in handlers if h.start <= step.offset < h.end]
-            use = next((verb for verb, own in _uses(step) if own == name), None)
+            use = next((verb for verb, used in _uses(step) if used == name), None)
             if use == "LOAD":
                 return True
             if use is None:
