@@ -45,7 +45,7 @@ def main() -> None:
         processor.process(heard.T, out=played.T)  # the device's arrays have time first
 
     with sounddevice.Stream(host_rate, BLOCK, channels=1, dtype="float32", callback=callback):
-        print(f"Playing, {1000 * processor.latency / host_rate:.1f} ms late.", flush=True)
+        print(f"Playing, {1000 * processor.delay / host_rate:.1f} ms late.", flush=True)
         for line in sys.stdin:
             try:
                 processor.set(np.array([float(line)], np.float32).clip(0, 1))

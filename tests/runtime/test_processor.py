@@ -157,6 +157,20 @@ def test_at_44100_the_delay_is_under_2_ms_and_aliases_are_90_db_down():
         program.processor(host_rate=44101)
 
 
+@pytest.mark.parametrize("host_rate", [None, 44100])
+@pytest.mark.parametrize("prime", [0, 30, 999])
+@pytest.mark.parametrize(("tap", "padding"), [(50, 50), (100, 0)])
+def test_delay_is_where_an_impulse_comes_out(tap, padding, prime, host_rate):
+    model = nn.Conv1d(1, 1, 101, padding=padding).requires_grad_(False)
+    model.weight.zero_()[..., tap], model.bias[:] = 1, 0.25
+    program = tw.compile(model, torch.zeros(1, 200), sample_rate=48000)
+    processor, x = program.processor(prime=prime, host_rate=host_rate), torch.zeros(1, 900)
+    x[0, 500] = 1
+    y = processor.process(x)[0]
+    assert y.argmax() == 500 + processor.delay
+    assert prime < 999 or (y[:400] - 0.25).abs().max() < 1e-4
+
+
 def test_explain_tells_latency_from_dropped_frames():
     assert "latency 3 output frames (0.0625 ms) for any block\n" in compiled("centred")[1].explain()
     text = compiled("unpadded")[1].explain()

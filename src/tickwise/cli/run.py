@@ -76,8 +76,10 @@ def _program(request: Request, first: jobs.Job | None, reading: inputs.Reading) 
     return loaded.program()
 
 
-def _warm_up(program: Program) -> int:
+def _warm_up(program: Program, name: str) -> int:
     """An amplifier's output would start with a click. A recurrent one gets half a second."""
+    if program._sample_rate is None:
+        messages.warn(name, "it states no sample rate; for most, --sample-rate 48000 is right")
     return program.receptive_field or int(min(program._sample_rate or 48000, 384000) // 2)
 
 
@@ -194,7 +196,7 @@ def run(
             if name and os.path.isfile(name)
         )
         writing = destination, encoding, header, pad, picture, protected
-        prime = _warm_up(program) if pipeline.is_amplifier(request.model) else 0
+        prime = _warm_up(program, request.model) if pipeline.is_amplifier(request.model) else 0
         plan = jobs.Plan(program, constants, seed, prime, files, reading, *writing)
         if jobs.run_all(plan, first, names[1:], threads, quiet):
             raise typer.Exit(1)

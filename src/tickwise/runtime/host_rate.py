@@ -1,6 +1,7 @@
 """Runs a model at its own sample rate inside a host that has another, sample for sample."""
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from tickwise.errors import BadInput
 from tickwise.ir import FLOAT
 from tickwise.runtime.interface import Interface
-from tickwise.runtime.pacing import Stage
+from tickwise.runtime.pacing import Paced
 
 # A Kaiser window. Its stop band, 93 dB down or more, begins at half the lower rate.
 _REACH = 43  # samples of the lower rate, to each side
@@ -75,8 +76,10 @@ class _Resampler:
 class AtHostRate:
     """A stage of one input and one output at the same rate, between two resamplers."""
 
-    def __init__(self, inner: Stage, latency: int, host: int, model: int) -> None:
+    def __init__(self, inner: Paced, lag: int, host: int, model: int) -> None:
         self._inner, self._host, self._model, self.most = inner, host, model, host
+        self.sources: Sequence[np.ndarray]
+        self.results: Sequence[np.ndarray]
         self.sources, self.results = (
             [np.full((host, *x.shape[1:]), 0, FLOAT)] for (x,) in (inner.sources, inner.results)
         )
@@ -85,9 +88,9 @@ class AtHostRate:
             for (x,) in (self.sources, inner.sources, inner.results, self.results)
         ]
         reach = _REACH * Fraction(max(host, model), model)
-        before = reach + Fraction(latency * host, model)
-        self.latency = math.ceil(before + reach)  # the way back makes it a whole number
-        back = (self.latency - before) * model / host
+        before = reach + Fraction(lag * host, model)
+        self.delay = math.ceil(before + reach)  # the way back makes it a whole number
+        back = (self.delay - before) * model / host
         self._in = _Resampler(host, model, float(reach), self._flat[0].shape[1])
         self._out = _Resampler(model, host, float(back), self._flat[-1].shape[1])
         self._phase = self._in.counts.data
@@ -102,10 +105,11 @@ class AtHostRate:
         self._inner.run(count)
         self._out.convert(inner_result[:count], result[:units])
 
-    def restart(self) -> None:
+    def restart(self, prime: int) -> None:
         for array in self.memory():
             array.fill(0)
-        self._inner.restart()
+        if (level := self._inner.restart(prime)) is not None:  # or a step up to it would click
+            self._out.samples[...] = level.reshape(-1, 1)
 
     def memory(self) -> list[np.ndarray]:
         own = [array for side in (self._in, self._out) for array in (side.samples, side.counts)]

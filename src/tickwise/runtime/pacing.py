@@ -23,7 +23,8 @@ class Stage(Protocol):
     def pushed_by(self, units: int) -> int:
         """The units that the stream gets, if the stage gets these next."""
 
-    def restart(self) -> None: ...
+    def restart(self, prime: int) -> object:
+        """For a stream that has just been started. It gets `prime` units of the sources first."""
 
     def memory(self) -> list[np.ndarray]:
         """All that it keeps between runs."""
@@ -70,7 +71,7 @@ class Paced:
         shortcut.handles[0] = handle
         self.most, self.sources, self.results = most, shortcut.sources, shortcut.results
         self._shortcut = shortcut  # its call holds only the addresses of its arrays
-        self._run, self._step = shortcut.run, pace.step
+        self._run, self._step, self._latency = shortcut.run, pace.step, pace.latencies[0]
         self._units, self._frames = shortcut.units.data, shortcut.frames[0].data
         self._queues = [
             (at, pace.per_step[at], _Queue(result, latency, latency + y.rows + max(0, -delay)))
@@ -97,15 +98,16 @@ class Paced:
     def pushed_by(self, units: int) -> int:
         return units
 
-    def prime(self, units: int) -> None:
-        """Pushes the sources over and over, and drops what comes of it."""
-        for done in range(0, units, self.most):
-            self._units[0] = min(self.most, units - done)
-            self._run()
-
-    def restart(self) -> None:
+    def restart(self, prime: int) -> np.ndarray | None:
+        """Returns the last frame that priming gave, unless zeros are to follow it."""
         for *_, queue in self._queues:
             queue.restart()
+        last = None
+        for done in range(0, prime, self.most):
+            self._units[0] = min(self.most, prime - done)
+            if (frames := self._run()) and not self._latency:
+                last = self.results[0][frames - 1]
+        return last
 
     def memory(self) -> list[np.ndarray]:
         return [array for *_, queue in self._queues for array in (queue.buffer, queue.counts)]

@@ -75,7 +75,7 @@ def check_values(port: Port, array: Any) -> None:
         )
     if _kind(array) != _KINDS[port.dtype.kind]:
         hint = "; scale PCM samples to floats first" * (
-            port.dtype.kind == "f" and _kind(array) == "integer"
+            port.dtype.kind == "f" and _kind(array) == "integer" and port.time_axis is not None
         )
         raise BadInput(
             f"{port.name}: expected {port.dtype} or another {_KINDS[port.dtype.kind]} dtype, "

@@ -23,7 +23,7 @@ from tickwise.stream import latency
 
 _PIECE_UNITS = 4096  # longer calls are computed in pieces
 _PIECE_BYTES = 256 << 10
-_MOST_PRIME = 1 << 26
+_MOST_FRAMES = 1 << 24  # of a block, and of priming
 
 
 class Processor:
@@ -40,6 +40,7 @@ class Processor:
     _lock: threading.RLock
     _prime: int
     _latency: int
+    _delay: int
     _per_step: tuple[int, ...]
     _paced: Paced
     _sources: list[_Frames]
@@ -58,9 +59,7 @@ class Processor:
         machine = interface.machine
         rate, least = machine.input_rates[0], latency.least_step(machine)
         self._step = least if block is None else _units("block", block, rate, least)
-        if not (isinstance(prime, numbers.Integral) and 0 <= int(prime) <= _MOST_PRIME):
-            raise BadInput(f"prime: expected 0 to {_MOST_PRIME:,} frames, got {prime!r:.40}")
-        self._prime = _units("prime", int(prime), rate, 1)
+        self._prime = _units("prime", prime, rate, 1)
         interface.check_limit(self._prime)
         seat = Seat(interface, fixed)
         self._seat: Seat = seat
@@ -70,9 +69,11 @@ class Processor:
         self._paced = Paced(interface, seat.worker, seat.handle, pace, most)
         self._stage: Stage = self._paced
         self._latency, self._per_step = pace.latencies[0], pace.per_step
+        self._delay = lag = latency.lag(machine, self._latency, self._prime)
         if periods:
-            self._stage = outer = host_rate.AtHostRate(self._paced, self._latency, *periods)
-            self._latency, self._per_step = outer.latency, (self._step,)
+            self._stage = outer = host_rate.AtHostRate(self._paced, lag, *periods)
+            self._latency = outer.delay + (self._latency - lag) * periods[0] // periods[1]
+            self._delay, self._per_step = outer.delay, (self._step,)
         stage, outputs = self._stage, interface.model.outputs
         self._sources = [*map(_Frames, interface.streamed, stage.sources)]
         self._results = [*map(_Frames, outputs, stage.results)]
@@ -99,6 +100,14 @@ class Processor:
     def latency(self) -> int:
         """The zeros before the first output: the fewest with which it never runs out."""
         return self._latency
+
+    @property
+    def delay(self) -> int:
+        """The output frames by which the signal is late, which is what a host has to know.
+
+        It is `latency`, unless the processor is primed or the model drops frames.
+        """
+        return self._delay
 
     def process(self, *chunks: Any, out: Any = None) -> Any:
         """Feed one chunk for each streamed input, and get `ratio` times as many frames.
@@ -200,8 +209,7 @@ class Processor:
             self._seat.start()
             for port, source in zip(self._interface.streamed, self._paced.sources, strict=True):
                 source.fill(_silence(port))
-            self._paced.prime(self._prime)
-            self._stage.restart()
+            self._stage.restart(self._prime)
 
     def __reduce__(self) -> Any:
         raise TypeError("a Processor cannot be copied or pickled; make another")
@@ -227,7 +235,11 @@ def _silence(port: Port) -> int:
     return 0 if port.index_range is None or 0 in port.index_range else port.index_range.start
 
 
-def _units(name: str, frames: int, rate: int, multiple: int) -> int:
+def _units(name: str, given: Any, rate: int, multiple: int) -> int:
+    if not (isinstance(given, numbers.Integral) and 0 <= (frames := int(given)) <= _MOST_FRAMES):
+        raise BadInput(
+            f"{name}: expected an int of 0 to {_MOST_FRAMES:,} frames, got {given!r:.40}"
+        )
     if frames % (rate * multiple):
         raise BadInput(
             f"{name}: expected a multiple of {rate * multiple} frames, got {frames}; "

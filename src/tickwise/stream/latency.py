@@ -43,6 +43,12 @@ def pace(machine: Machine, step: int | None = None, prime: int = 0) -> Pace:
     return Pace(step, tuple(per_step), tuple(latencies))
 
 
+def lag(machine: Machine, zeros: int, prime: int) -> int:
+    """The frames by which the first output then follows the input that it belongs to."""
+    skipped = -(-prime * machine.outputs[0].rows // machine.timing.tick) - machine.emitted(prime)[0]
+    return max(0, zeros + skipped - dropped(machine))
+
+
 def dropped(machine: Machine) -> int:
     """The frames by which the first output always falls short of its input, for lack of padding."""
     rows, tick = machine.outputs[0].rows, machine.timing.tick

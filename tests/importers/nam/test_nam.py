@@ -25,7 +25,9 @@ def assert_reads(folder, file, model, channels=1, backend="torch", **options):
 
 
 def standard():
-    return WaveNet(array(1, 6, 3, head_bias=False), array(6, 3, 1, gated=True))
+    return WaveNet(
+        array(1, 6, 3, head_bias=False), array(6, 3, 1, gated=True, secondary_activation="ReLU")
+    )
 
 
 def test_the_oldest_form(tmp_path, backend):
@@ -121,6 +123,8 @@ def test_a_slimmed_wavenet_keeps_its_first_channels(tmp_path):
         part.data = whole.data[tuple(map(slice, part.shape))]
     assert_reads(tmp_path, full.content(), full)
     assert_reads(tmp_path, full.content(), slim, slim=0.2)
+    entries = [{"max_value": 1, "model": full.content()}]
+    assert_reads(tmp_path, content("SlimmableContainer", {"submodels": entries}), full, slim=0.2)
 
 
 @pytest.mark.parametrize(

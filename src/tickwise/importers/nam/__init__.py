@@ -33,7 +33,7 @@ def import_model(
         with assembly.builder.active():
             layout = Example.along([np.broadcast_to(FLOAT.type(0), shape)], -1)
             (x,) = assembly.add_inputs(["input"], layout, np.dtype)
-            assembly.add_output(applied(model, x, size))
+            assembly.add_output(applied(root, x, size))
         return assembly.model(None), _rate(root) or _rate(model)
     except BadInput as cause:
         raise BadInput(f"cannot read {os.fspath(path)}: {cause}") from None

@@ -37,7 +37,7 @@ def chosen(model: Field, slim: float) -> Field:
 
 
 def applied(model: Field, x: Array, slim: float) -> Array:
-    model = chosen(model, slim)
+    model, slim = (own := chosen(model, slim)), slim if own is model else 1.0  # it only picks
     config, weights = model.get("config"), Weights(model.get("weights"))
     config.get("in_channels", 1).require(channels(x), "the channels that it gets")
     if (name := model.get("architecture").value) in _SIMPLE:

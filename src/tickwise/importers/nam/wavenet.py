@@ -56,6 +56,7 @@ def _kept_width(field: Field, width: int, slim: float) -> int:
     if not options.get("kwargs", {}).has("allowed_channels"):
         return min(int(slim * width) + 1, width)
     allowed = options.get("kwargs").get("allowed_channels").items()
+    allowed[-1].require(width, "the full size")
     chosen = allowed[min(int(slim * len(allowed)), len(allowed) - 1)]
     if chosen.size() > width:
         raise chosen.wrong(f"at most {width} channels")
@@ -121,7 +122,9 @@ class _LayerArray:
             field.get("kernel_sizes" if field.has("kernel_sizes") else "kernel_size"),
             field.get("gating_mode", older_mode),
             field.get("activation"),
-            field.get("secondary_activation", "Sigmoid"),
+            field.get("secondary_activation", "Sigmoid")
+            if field.has("gating_mode")
+            else Field("Sigmoid"),
         )
         rows = zip(dilations, *(each.per_layer(len(dilations)) for each in options), strict=True)
         for index, (dilation, taps, gating, *activations) in enumerate(rows):
