@@ -2,6 +2,7 @@
 
 import array
 import collections
+import functools
 import itertools
 import sys
 
@@ -335,3 +336,26 @@ def test_an_exported_scan_streams():
     shapes[x := X[:, :12].clone()] = {1: torch.export.Dim.DYNAMIC}
     program = tw.compile(torch.export.export(model, (x,), dynamic_shapes=shapes), x, time_dim=1)
     assert_equal(streamed(program.stream(), X, [1, 89], 1), offline(model, X))
+
+
+def test_a_counter_inside_a_cached_result():
+    box = functools.cache(lambda: [0])
+
+    def model(x):
+        box()[0], out = 0, []
+        for frame in x.unbind(1):
+            box()[0] += 1
+            out.append(frame * (box()[0] < 70))
+        return torch.stack(out, 1)
+
+    assert_equal(compiled(model)(X), model(X))
+
+
+def test_a_model_that_writes_a_global_keeps_its_builtins():
+    def model(x):
+        global LATEST
+        LATEST = x * 2
+        return torch.stack([x[:, t] for t in range(x.shape[1])], 1)
+
+    assert_equal(compiled(model)(X), X)
+    assert not {"range", "len", "int", "zip"} & globals().keys()

@@ -24,6 +24,7 @@ ABSENT: Any = type("Absent", (), {})()  # in an empty slot or cell
 
 _OWN = "tickwise.importers."
 _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property, frozenset)
+_CACHE = type(functools.cache(print))
 _PLAIN = (str, bytes, int, float, complex, type(None), torch.Tensor, type(ABSENT))
 
 Path: TypeAlias = tuple[Hashable, ...]
@@ -121,7 +122,7 @@ def _parts(path: Path, slot: Slot) -> _Found:
         for at, value in enumerate(x):
             put = slot.writer and functools.partial(_replace_item, slot, items, at)
             yield (*path, at), Slot(name, value, put)
-    elif isinstance(x, (set, *_WRAPPERS)):
+    elif isinstance(x, (set, *_WRAPPERS)) or _is_users_cache(x):
         parts = gc.get_referents(x)
         yield from (((*path, at), Slot(name, value, None)) for at, value in enumerate(parts))
     elif isinstance(x, types.FunctionType):
@@ -180,6 +181,11 @@ def _of_function(path: Path, name: str, f: types.FunctionType) -> _Found:
 
 def _within(name: str, key: Any) -> str:
     return name if key in CONTENTS else f"{name}.{key}".lstrip(".")
+
+
+def _is_users_cache(x: Any) -> bool:
+    """What an `lru_cache` returns can be changed in place."""
+    return isinstance(x, _CACHE) and _is_users(sys.modules.get(x.__module__))
 
 
 def _is_machinery(kind: type) -> bool:

@@ -113,6 +113,7 @@ class Tracer:
         with tracelessly(model) as caches:
             caches.remember(model.modules(), blame.is_users)
             caches.remember({type(module) for module in model.modules()}, blame.is_users)
+            caches.remember(self._namespaces.values(), blame.is_users)  # before they are shadowed
             watch = Watch(answers, caches, most_calls, self._namespaces)
             loops = LoopTrace(model, watch, inputs[0].device, self._forced)
             builtins = Builtins(watch, loops, 0 if self._rolls_blocks else rounds)

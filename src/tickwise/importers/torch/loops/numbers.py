@@ -182,7 +182,14 @@ class Number(Opaque):
 
 
 def _called_by_the_model() -> bool:
-    return is_users(sys._getframe(2).f_code.co_filename)
+    """A dataclass's generated `repr` only passes on a call."""
+    frame = sys._getframe(2)
+    while frame.f_back and (
+        (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "__repr__")
+        or frame.f_globals.get("__name__") in ("dataclasses", "reprlib")
+    ):
+        frame = frame.f_back
+    return is_users(frame.f_code.co_filename)
 
 
 def _method(op: str, order: int, self: Number, *others: Any) -> Any:
