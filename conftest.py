@@ -14,9 +14,13 @@ hypothesis.settings.register_profile(
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
-hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests")  # so that checks outside test modules show their values too
+
+
+def pytest_collectstart():
+    """Before each file, since importing PyTorch's test helpers loads their own profile."""
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_finish():

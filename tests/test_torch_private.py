@@ -195,6 +195,50 @@ def test_without_solving_guards():
         assert while_tracing(lambda x: bool(x.shape[0] // 2 - x.shape[0] // 2 // 2 * 2 == 0))
 
 
+def test_parameters():
+    assert list(vars(nn.Linear(1, 1))[torch_private.PARAMETERS]) == ["weight", "bias"]
+
+
+def test_dispatch_mode():
+    class Ones(torch_private.DispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            return torch.ones_like(function(*arguments, **(options or {})))
+
+    with Ones():
+        drawn = torch.randn(2)
+    assert drawn.tolist() == [1, 1]
+
+
+def test_choosing_lines():
+    def choose(stack):
+        return type(stack).from_list([frame for frame in stack if frame.name == "helper"])
+
+    def helper(x):
+        return x.sin()
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return helper(x)
+
+    with torch_private.choosing_lines(choose):
+        exported = torch.export.export(Model(), (torch.zeros(2),), strict=False)
+    assert "in helper" in list(exported.graph.nodes)[1].meta["stack_trace"]
+
+
+def test_replacing_scans():
+    from torch._higher_order_ops.associative_scan import associative_scan
+    from torch._higher_order_ops.scan import scan
+
+    def once(step, firsts, sequences):
+        carry, result = step(*firsts, *(x[0] for x in sequences))
+        return carry, result[None]
+
+    x = torch.tensor([2.0, 3.0])
+    with torch_private.replacing_scans(once, lambda combine, xs: combine(xs, xs)):
+        assert scan(lambda h, x: (h + x, h * x), torch.tensor(5.0), x)[1].tolist() == [10]
+        assert associative_scan(torch.mul, x, 0, combine_mode="generic").tolist() == [4, 9]
+
+
 def test_unwinding_transforms():
     with torch_private.unwinding_transforms():
         torch._C._functorch._vmap_increment_nesting(2, "error")

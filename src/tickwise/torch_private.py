@@ -22,7 +22,8 @@ plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 tensor_without_memory = Tensor._make_wrapper_subclass
 
 # The keys in a module's `vars` under which its children, parameters and buffers are kept.
-CONTENTS = ("_modules", "_parameters", "_buffers")
+PARAMETERS = "_parameters"
+CONTENTS = ("_modules", PARAMETERS, "_buffers")
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 
 

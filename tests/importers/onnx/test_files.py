@@ -19,7 +19,7 @@ from tests.support.paths import ROOT
 
 X = np.ones((1, 4, 12), np.float32)
 BLOCKED = """[stem] a = Conv(x, w) [act] b = Relu(a) [norm] c = InstanceNormalization(b, s, s)
-    [middle] d = Conv(c, w) [noise] n = Bernoulli(d) e = Add(d, n)
+    [middle] d = Conv(c, w) [share] n = Softmax(d) e = Add(d, n)
     [head] f = Conv(e, w) y = Mul(f, g)"""
 
 
@@ -116,7 +116,7 @@ def test_a_refusal_names_its_node_and_a_fix(kind, reason, tmp_path):
 
 
 def test_every_blocker_is_listed_and_every_listed_cut_streams(tmp_path):
-    with pytest.raises(tw.NotStreamable, match=r"(?s)2 blockers.*`norm`.*`noise`") as refusal:
+    with pytest.raises(tw.NotStreamable, match=r"(?s)2 blockers.*`norm`.*`share`") as refusal:
         run_on(tw.compile, blocked(), tmp_path)
     cuts = str(refusal.value).partition("possible cuts:\n")[2].splitlines()
     assert sorted(cuts) == [

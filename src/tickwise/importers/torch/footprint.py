@@ -13,7 +13,7 @@ import torch
 
 from tickwise.importers.torch.reach import ABSENT, CONTAINERS, OUTPUTS, Opaque, Path, Slot, reach
 from tickwise.importers.torch.rehearsal import put_back
-from tickwise.torch_private import write_count
+from tickwise.torch_private import PARAMETERS, write_count
 
 _BUFFERS = (bytearray, array.array)
 _ADVANCING = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
@@ -59,7 +59,7 @@ class Footprint:
 
     def _is_remade(self, path: Path, later: "Footprint") -> bool:
         """The hooks of torch's norms make a weight anew on each call, from other parameters."""
-        sources = ((*path[:-1], "_parameters", f"{path[-1]}{end}") for end in ("_g", "_orig"))
+        sources = ((*path[:-1], PARAMETERS, f"{path[-1]}{end}") for end in ("_g", "_orig"))
         return any(source in later.slots for source in sources)
 
     def grown(self, later: "Footprint") -> Iterator[tuple[Path, list[Any]]]:
