@@ -22,7 +22,7 @@ from torch import nn
 import tickwise as tw
 from tickwise.runtime.explain import table
 
-BLOCK, ROUNDS = 64, 7
+BLOCK, ROUNDS = 64, 25
 BENCHMODEL_BLOCKS = 1500
 MODELS = {
     "A1 standard": ("wavenet_a1_standard.nam", None),
@@ -76,8 +76,9 @@ def amplifier(path: Path, slim: float | None, benchmodel: Path, x: np.ndarray) -
         milliseconds = re.findall(r"([\d.]+)ms", subprocess.check_output(command, text=True))[-1]
         theirs.append(float(milliseconds) * 1000 / BENCHMODEL_BLOCKS)
         ours.append(microseconds(lambda: processor.process(x, out=out)))
-    best, peer = min(ours), min(theirs)
-    return [f"{peer:.1f}", f"{best:.1f}", f"{peer / best:.2f}x", *in_c(program)]
+    # A shared machine changes its speed, so each round is compared with its own neighbour.
+    peer, own, ratio = map(np.median, (theirs, ours, np.divide(theirs, ours)))
+    return [f"{peer:.1f}", f"{own:.1f}", f"{ratio:.2f}x", *in_c(program)]
 
 
 def calls(x: np.ndarray) -> dict[str, Callable[[], object]]:
@@ -113,10 +114,9 @@ def main() -> None:
     ]
     header = "model", "NAM us", "tickwise us", "ratio", "C median", "99.9%", "first", "page faults"
     print(table(header, rows, range(1, 8)), end="\n\n")
-    rows = [
-        [name, f"{min(microseconds(call) for _ in range(ROUNDS)):.1f}"]
-        for name, call in calls(x).items()
-    ]
+    each = calls(x)
+    times = np.median([[*map(microseconds, each.values())] for _ in range(ROUNDS)], 0)
+    rows = [[name, f"{time:.1f}"] for name, time in zip(each, times, strict=True)]
     print(table(("call on a conditioned TCN", "us"), rows, (1,)))
 
 
