@@ -62,6 +62,16 @@ def test_without_any_compiler_the_error_says_what_to_install(monkeypatch):
     assert_streams(nn.ReLU(), X, "torch")
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("TICKWISE_CFLAGS", "'"), ("TICKWISE_CFLAGS", "-Ofast"), ("CC", "cc -Ofast")],
+)
+def test_a_variable_that_cannot_be_used_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(tw.BadInput, match=name):
+        compiler.find_compiler()
+
+
 def test_a_failing_compiler_is_reported_with_its_message(monkeypatch):
     monkeypatch.setenv("TICKWISE_CFLAGS", "--no-such-flag")
     with pytest.raises(tw.Error, match="no-such-flag"):

@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from tickwise import __version__
+from tickwise import __version__, system
 from tickwise.cli import bench, cache, demo, inspect, messages, run, shipping
 from tickwise.errors import Error
 
@@ -31,7 +31,7 @@ def _stopping_at_a_closed_pipe(command: Callable[..., None]) -> Callable[..., No
             command(**options)
             sys.stdout.flush()
         except BrokenPipeError:
-            raise _Stopped(signal.SIGPIPE) from None
+            raise _Stopped(system.CLOSED_PIPE) from None
 
     return guarded
 
@@ -76,7 +76,7 @@ def _unwinding_on_signals() -> Iterator[None]:
     def stop(number: int, _: object) -> None:
         raise _Stopped(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    numbers = system.ENDING_SIGNALS
     before = {n: signal.signal(n, stop) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
         yield

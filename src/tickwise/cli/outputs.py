@@ -1,7 +1,6 @@
 """Where results go. A file is only replaced once the new one is whole."""
 
 import contextlib
-import fcntl
 import io
 import os
 import re
@@ -13,6 +12,7 @@ from typing import IO, Literal, TypeAlias
 
 import numpy as np
 
+from tickwise import system
 from tickwise.cli import messages
 from tickwise.cli.formats import npy, pcm, table, wav
 from tickwise.cli.formats.signal import Product, Write
@@ -91,7 +91,7 @@ def _naming(path: str) -> Iterator[None]:
 def _open_in_place(path: str) -> io.BufferedWriter:
     if path != "-":
         return open(path, "wb")
-    appends = fcntl.fcntl(sys.stdout.fileno(), fcntl.F_GETFL) & os.O_APPEND
+    appends = system.appends(sys.stdout.fileno())
     return open(sys.stdout.fileno(), "ab" if appends else "wb", closefd=False)
 
 

@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 import soundfile
 
+from tickwise import system
 from tickwise.cli.formats import pcm, wav
 from tickwise.cli.formats.signal import Signal, numbered
 from tickwise.errors import BadInput
@@ -65,8 +66,8 @@ def _check_ogg(file: IO[bytes]) -> None:
 
 def _size_without_tags(file: IO[bytes]) -> int:
     size = file.seek(0, os.SEEK_END)
-    size -= 128 * (os.pread(file.fileno(), 3, max(0, size - 128)) == b"TAG")
-    if (ape := os.pread(file.fileno(), 32, max(0, size - 32))).startswith(b"APETAGEX"):
+    size -= 128 * (system.read_at(file, 3, max(0, size - 128)) == b"TAG")
+    if (ape := system.read_at(file, 32, max(0, size - 32))).startswith(b"APETAGEX"):
         size -= int.from_bytes(ape[12:16], "little") + 32 * (ape[23:24] >= b"\x80")
     return size
 
@@ -118,7 +119,7 @@ def read(file: IO[bytes], stack: contextlib.ExitStack) -> Signal:
     """`file` can seek."""
     is_tagged = (nbytes := _size_without_tags(file)) != file.tell()
     file.seek(0)
-    if (start := os.pread(file.fileno(), 64, 0)).startswith(b"OggS"):
+    if (start := system.read_at(file, 64, 0)).startswith(b"OggS"):
         _check_ogg(file)
     os.lseek(file.fileno(), 0, os.SEEK_SET)
     if is_mp3 := start.startswith(b"\xff"):

@@ -11,6 +11,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
+from tickwise import system
 from tickwise.cli.formats.signal import Product, Signal, Write, numbered, size_of
 from tickwise.errors import BadInput
 from tickwise.ir.model import Port
@@ -106,4 +107,4 @@ def writing(file: IO[bytes], product: Product) -> Iterator[Write]:
         for run in range(runs):
             for start, stop in itertools.pairwise(edges):
                 nbytes = (stop - start) // runs
-                file.write(os.pread(scratch.fileno(), nbytes, start + run * nbytes))
+                file.write(system.read_at(scratch, nbytes, start + run * nbytes))

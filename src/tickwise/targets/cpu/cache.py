@@ -16,6 +16,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from tickwise import system
 from tickwise.errors import BadInput
 
 _DIGEST_BYTES = 32
@@ -24,24 +25,19 @@ _LONGEST_WAIT_SECONDS = 300  # for another process's build, which may have been 
 _OWN_FILE = re.compile(r"([0-9a-f]{32})\.(c|so|lock|[0-9a-f]+\.partial)")
 
 
-def _is_private(status: os.stat_result) -> bool:
-    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return status.st_uid == os.geteuid() and not others_write
-
-
 def folder(create: bool = False) -> Path:
     """Its contents get run, so in a folder that others can write to, each user has their own."""
     chosen = os.environ.get("TICKWISE_CACHE") or platformdirs.user_cache_dir("tickwise")
     path = Path(os.path.expanduser(chosen)).absolute()
     if create:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not path.exists() or _is_private(status := path.stat()):
+    if not path.exists() or system.is_private(status := path.stat()):
         return path
-    own = path / f"tickwise-{os.geteuid()}"
+    own = path / f"tickwise-{system.user()}"
     is_guarded = status.st_mode & stat.S_ISVTX or not status.st_mode & stat.S_IWOTH
     if create and is_guarded:
         own.mkdir(mode=0o700, exist_ok=True)
-    if not is_guarded or own.is_symlink() or (own.exists() and not _is_private(own.stat())):
+    if not is_guarded or own.is_symlink() or (own.exists() and not system.is_private(own.stat())):
         raise PermissionError(
             errno.EPERM, "Other users could change it, so it is not used", str(own)
         )
@@ -72,7 +68,7 @@ class Entry:
     def is_whole(self) -> bool:
         """Loading a cut-off library would crash, so each one ends in the digest of its contents."""
         try:
-            data = self.library.read_bytes() if _is_private(self.library.lstat()) else b""
+            data = self.library.read_bytes() if system.is_private(self.library.lstat()) else b""
         except OSError:
             return False
         return data[-_DIGEST_BYTES:] == hashlib.sha256(data[:-_DIGEST_BYTES]).digest()

@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tickwise.errors import Error
+from tickwise.errors import BadInput, Error
 from tickwise.plan.target import Target
 from tickwise.targets.cpu import cache
 from tickwise.targets.cpu.cpus import CPUS
@@ -31,6 +31,7 @@ _FLAGS = (
     "-shared",
     "-pthread",
 )
+_UNSAFE = {"-ffast-math", "-Ofast", "-funsafe-math-optimizations", "-ffinite-math-only"}
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,25 @@ class Compiler:
 
 def find_compiler() -> Compiler:
     return _find(
-        os.environ.get("CC", ""), os.environ.get("TICKWISE_CFLAGS", ""), os.environ.get("PATH")
+        os.environ.get("CC", "").strip(),
+        os.environ.get("TICKWISE_CFLAGS", ""),
+        os.environ.get("PATH"),
     )
 
 
 @functools.cache
 def _find(chosen: str, extra_flags: str, path: str | None) -> Compiler:
-    candidates = [shlex.split(chosen)] if chosen else []
+    candidates = [_words("CC", chosen)] if chosen else []
     if not chosen and (system := shutil.which("cc", path=path)):
         candidates.append([system])
     if not chosen and importlib.util.find_spec("ziglang"):
         candidates.append([sys.executable, "-m", "ziglang", "cc"])
-    flags = shlex.split(extra_flags)
+    flags = _words("TICKWISE_CFLAGS", extra_flags)
+    if unsafe := _UNSAFE.intersection([*flags, *_words("CC", chosen)]):
+        raise BadInput(
+            f"{min(unsafe)} would break NaN and infinity, or change how the whole process rounds; "
+            "take it out of CC and TICKWISE_CFLAGS"
+        )
     if not any(flag.startswith(("-march", "-mcpu")) for flag in flags):
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
         flags.insert(0, "-march=native" if is_x86 else "-mcpu=native")
@@ -64,7 +72,7 @@ def _find(chosen: str, extra_flags: str, path: str | None) -> Compiler:
     for command in candidates:
         try:
             # With a libc header, since a compiler without one cannot build anything here.
-            macros = _run([*command, *flags, "-dM", "-E", "-x", "c", "-"], "#include <math.h>\n")
+            macros = run([*command, *flags, "-dM", "-E", "-x", "c", "-"], "#include <math.h>\n")
         except Error as failure:
             failures.append(f"\n{failure}")
         else:
@@ -76,7 +84,14 @@ def _find(chosen: str, extra_flags: str, path: str | None) -> Compiler:
     )
 
 
-def _run(command: list[str], text: str = "") -> str:
+def _words(variable: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as cause:
+        raise BadInput(f"{variable}: cannot split {text!r:.80} into words: {cause}") from None
+
+
+def run(command: list[str], text: str = "") -> str:
     try:
         done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
     except OSError as cause:
@@ -94,7 +109,7 @@ def _run(command: list[str], text: str = "") -> str:
 
 
 def _compile(compiler: Compiler, code: Path, library: Path) -> None:
-    _run([*compiler.command, str(code), "-o", str(library), "-lm"])
+    run([*compiler.command, "-x", "c", str(code), "-o", str(library), "-lm"])
 
 
 def _cached(compiler: Compiler, source: str, key: str) -> Path:

@@ -1,12 +1,10 @@
 """Aligned blocks of memory for weights, scratch and state."""
 
 import contextlib
-import functools
-import mmap
-import os
 
 import numpy as np
 
+from tickwise import system
 from tickwise.errors import OutOfMemory
 from tickwise.plan.arena import ALIGNMENT
 
@@ -22,7 +20,7 @@ def allocate(
 ) -> np.ndarray:
     """Zeroed bytes, of which the caller already holds `beside` for the same purpose."""
     # The system would promise more than it has, and kill the process on first use.
-    if nbytes + beside <= _machine_bytes():
+    if nbytes + beside <= system.most_memory():
         with contextlib.suppress(MemoryError, OSError):
             return _zeroed(nbytes, huge=nbytes >= huge_from)
     raise OutOfMemory(
@@ -31,19 +29,10 @@ def allocate(
     )
 
 
-@functools.cache
-def _machine_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def _zeroed(nbytes: int, huge: bool) -> np.ndarray:
     """Huge pages save TLB misses, and fill a physically indexed cache evenly."""
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        boundary = _HUGE_PAGE
-        pages = mmap.mmap(-1, nbytes + 2 * boundary, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        block = np.frombuffer(pages, np.uint8)
+    if huge and (boundary := system.HUGE_PAGE):
+        block = np.frombuffer(system.huge_pages(nbytes + 2 * boundary), np.uint8)
     else:
         boundary = ALIGNMENT
         block = np.zeros(nbytes + boundary, np.uint8)

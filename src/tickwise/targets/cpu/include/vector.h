@@ -47,8 +47,9 @@
 #define TW_ODD(lane) 2 * lane + 1
 
 typedef float tw_vec __attribute__((vector_size(4 * TW_LANES)));
-typedef int32_t tw_mask __attribute__((vector_size(4 * TW_LANES))); /* -1 is true */
-typedef uint32_t tw_words __attribute__((vector_size(4 * TW_LANES)));
+/* A comparison gives vectors of `int`, and on a Cortex-M `int32_t` is another type. */
+typedef int tw_mask __attribute__((vector_size(4 * TW_LANES))); /* -1 is true */
+typedef unsigned tw_words __attribute__((vector_size(4 * TW_LANES)));
 typedef float tw_any_vec __attribute__((vector_size(4 * TW_LANES), aligned(4)));
 typedef float tw_any_half __attribute__((vector_size(2 * TW_LANES), aligned(4)));
 typedef float tw_any_four __attribute__((vector_size(16), aligned(4)));
@@ -69,11 +70,16 @@ typedef float tw_any_four __attribute__((vector_size(16), aligned(4)));
 #else
 #define TW_VEC_REGISTER "+m"
 #endif
+#ifdef __wasm__ /* which has no fused instruction */
+#define TW_DEFINE_ROUNDED(name, type, place) \
+  TW_INLINE type name(type x) { return x; }
+#else
 #define TW_DEFINE_ROUNDED(name, type, place) \
   TW_INLINE type name(type x) {              \
     __asm__("" : place(x));                  \
     return x;                                \
   }
+#endif
 TW_DEFINE_ROUNDED(tw_rounded, tw_vec, TW_VEC_REGISTER)
 TW_DEFINE_ROUNDED(tw_rounded_float, float, TW_FLOAT_REGISTER)
 TW_DEFINE_ROUNDED(tw_rounded_double, double, TW_FLOAT_REGISTER)
@@ -95,7 +101,7 @@ TW_INLINE tw_vec tw_add_product(tw_vec sum, tw_vec a, tw_vec b) {
 TW_INLINE tw_vec tw_splat(float x) { return x - (tw_vec){0}; }
 TW_INLINE tw_mask tw_splat_mask(int x) { return (tw_mask){0} - (x != 0); }
 TW_INLINE tw_mask tw_first_lanes(size_t count) {
-  return (tw_mask){TW_EACH_LANE(TW_SELF)} < (int32_t)count;
+  return (tw_mask){TW_EACH_LANE(TW_SELF)} < (int)count;
 }
 
 /* How many lanes of vector number `index` lie within `width` floats. */

@@ -1,0 +1,63 @@
+"""All that the Python code does differently from one operating system to another."""
+
+import contextlib
+import functools
+import mmap
+import os
+import signal
+import stat
+import sys
+from typing import IO
+
+ENDING_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
+CLOSED_PIPE: int = getattr(signal, "SIGPIPE", signal.SIGTERM)
+HUGE_PAGE = 2 << 20 if hasattr(mmap, "MADV_HUGEPAGE") else None
+
+
+def user() -> int | None:
+    """None where files have access lists rather than an owner and a mode."""
+    return os.geteuid() if hasattr(os, "geteuid") else None
+
+
+def is_private(status: os.stat_result) -> bool:
+    """Whether only this user can change a file. Access lists are not looked at."""
+    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return user() is None or (status.st_uid == user() and not others_write)
+
+
+@functools.cache
+def most_memory() -> int:
+    """What an allocation may ask for. Windows itself promises no more than it has."""
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def huge_pages(nbytes: int) -> mmap.mmap:
+    """Zeroed. Only where `HUGE_PAGE` is set."""
+    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def appends(descriptor: int) -> bool:
+    """Whether each write goes to the file's end. A Windows shell only starts it there."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def read_at(file: IO[bytes], nbytes: int, offset: int) -> bytes:
+    """Past the file's buffer, and without moving its position."""
+    descriptor = file.fileno()
+    before = os.lseek(descriptor, 0, os.SEEK_CUR)
+    try:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, nbytes)
+    finally:
+        os.lseek(descriptor, before, os.SEEK_SET)
