@@ -46,20 +46,29 @@ def export(
         Literal["avx512", "avx2", "neon", "generic"] | None,
         typer.Option(help="Write C for this kind of CPU only. [default: all]"),
     ] = None,
+    target: Annotated[
+        Literal["wasm"] | None, typer.Option(help="Write WebAssembly into the folder, not C.")
+    ] = None,
 ) -> None:
-    """Write standalone C, or one step as an ONNX graph with explicit state."""
+    """Write standalone C, WebAssembly, or one step as an ONNX graph with explicit state."""
     as_onnx = output.suffix.lower() == ".onnx"
-    if as_onnx and (name or cpu):
-        raise typer.BadParameter("it only applies to C", param_hint="--name" if name else "--cpu")
-    if output.suffix.lower() in (".c", ".h", ".tick") and not output.is_dir():
+    if (as_onnx and name) or ((as_onnx or target) and cpu):
+        hint = "--name" if as_onnx and name else "--cpu"
+        raise typer.BadParameter("it only applies to C", param_hint=hint)
+    if as_onnx and target:
+        raise typer.BadParameter("it needs a folder as --output", param_hint="--target")
+    if output.suffix.lower() in (".c", ".h", ".tick", ".wasm") and not output.is_dir():
         raise typer.BadParameter("expected a folder, or FILE.onnx", param_hint="--output")
     if os.path.realpath(output) == os.path.realpath(request.model):
         raise BadInput(f"cannot write {one_line(output)}: it is the model")
     program = models.load(request).program()
+    name = _c_name(request.model) if name is None else name
     if as_onnx:
         program.export_onnx(output)
         print(one_line(output))
+    elif target:
+        program.export_wasm(output, name)
+        print(one_line(output / f"{name}.mjs"))
     else:
-        name = _c_name(request.model) if name is None else name
         program.export_c(output, name, cpu=cpu)
         print(one_line(output / f"{name}.h"))

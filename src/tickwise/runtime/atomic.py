@@ -52,7 +52,9 @@ def write(path: str | os.PathLike[str], data: bytes) -> None:
         file.write(data)
 
 
-def write_generated(folder: str | os.PathLike[str], files: Mapping[str, str], mark: str) -> None:
+def write_generated(
+    folder: str | os.PathLike[str], files: Mapping[str, str | bytes], mark: str
+) -> None:
     """Only a file with `mark` in its first line is replaced; any other is the user's own."""
     paths = {Path(folder, name): text for name, text in files.items()}
     for path in filter(Path.exists, paths):
@@ -64,4 +66,4 @@ def write_generated(folder: str | os.PathLike[str], files: Mapping[str, str], ma
                 )
     Path(folder).mkdir(parents=True, exist_ok=True)
     for path, text in paths.items():
-        write(path, text.encode())
+        write(path, text.encode() if isinstance(text, str) else text)

@@ -23,7 +23,7 @@ from tickwise.runtime.processor import Processor
 from tickwise.runtime.seat import Seat
 from tickwise.runtime.stream import Stream
 from tickwise.stream import limits, timing
-from tickwise.targets.cpu import export
+from tickwise.targets.cpu import export, wasm
 
 _Fleet = TypeVar("_Fleet", covariant=True)
 
@@ -137,11 +137,21 @@ class Program:
         `name` starts each file's and each symbol's name. The source holds code and weights for
         every kind of CPU, unless `cpu` picks one.
         """
-        model, machine = self._interface.model, self._interface.machine
-        files = export.files(
-            model, machine, self._options.chunk_units(machine), name, cpu, pipeline.to_artifact
-        )
+        units = self._options.chunk_units(self._interface.machine)
+        atomic.write_generated(folder, export.files(self._export(name, cpu), units), export.MARK)
+
+    def export_wasm(self, folder: str | os.PathLike[str], name: str) -> None:
+        """Write the stream as a WebAssembly module, with JavaScript, an AudioWorklet and a page.
+
+        `name` starts each file's name. It needs the `ziglang` package.
+        """
+        files = wasm.files(self._export(name, "generic"), self._sample_rate)
         atomic.write_generated(folder, files, export.MARK)
+
+    def _export(self, name: str, cpu: str | None) -> export.Export:
+        model, machine = self._interface.model, self._interface.machine
+        units = self._options.chunk_units(machine)
+        return export.planned(model, machine, units, name, cpu, pipeline.to_artifact)
 
     def export_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write one call of the stream as an ONNX model, with its state as inputs and outputs.

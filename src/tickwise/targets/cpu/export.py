@@ -39,10 +39,9 @@ _QUEUE_BYTES = 64 << 10
 _EXAMPLE_BYTES = 64 << 10  # of input per push, where `chunk` is not given
 
 
-def files(
+def planned(
     model: Model, machine: Machine, chunk_units: int | None, name: Any, cpu: Any, builder: Builder
-) -> dict[str, str]:
-    """The text of each file, by its name."""
+) -> "Export":
     if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,99}", name)):
         raise BadInput(f"name: expected a C identifier such as 'my_model', got {name!r:.120}")
     if _TAKEN.fullmatch(name.lower()):
@@ -57,19 +56,24 @@ def files(
         for macro, target in CPUS.items()
         if cpu in (None, target.name)
     }
-    exported = _Export(model, machine, name, builds, batch.ticks)
+    return Export(model, machine, name, builds, batch.ticks)
+
+
+def files(exported: "Export", chunk_units: int | None) -> dict[str, str]:
+    """The text of each file, by its name."""
+    name, machine = exported.name, exported.machine
     unit_bytes = sum(x.nbytes for x in machine.inputs) // machine.timing.tick
     return {
         f"{name}.c": exported.source(),
         f"{name}.h": exported.header(),
         f"{name}_main.c": exported.example(min(chunk_units or 256, _EXAMPLE_BYTES // unit_bytes)),
-        "CMakeLists.txt": _filled("CMakeLists.txt"),
+        "CMakeLists.txt": filled("CMakeLists.txt"),
     }
 
 
-def _filled(template: str, **values: Any) -> str:
+def filled(template: str, **values: Any) -> str:
     """A list stands for statements, one on each line."""
-    text = resources.files(__package__).joinpath("templates", f"{template}.in").read_text()
+    text = resources.files(__package__).joinpath("templates", f"{template}.in").read_text("utf-8")
     for key in [key for key, value in values.items() if value == []]:
         text = text.replace(f"${{{key}}}\n", "")
     lines = {key: "\n".join(value) for key, value in values.items() if isinstance(value, list)}
@@ -118,7 +122,7 @@ class _Array:
         return f"{'const ' * self.name.startswith('input')}{self.type} *{self.name}"
 
 
-class _Export:
+class Export:
     def __init__(
         self, model: Model, machine: Machine, name: str, builds: dict[str, Artifact], ticks: int
     ) -> None:
@@ -196,12 +200,16 @@ class _Export:
         yield f"#define {self.prefix}_LATENCY {self.pace.latencies[0]}"
         yield f"#define {self.prefix}_MOST_FRAMES INT64_C({machine.longest * self.rate})"
 
-    def header(self) -> str:
+    @property
+    def state_bytes(self) -> int:
         scratch = max(build.memory.scratch_bytes for build in self.builds.values())
-        return _filled(
+        return aligned(self.queues[-1] + ALIGNMENT + scratch)
+
+    def header(self) -> str:
+        return filled(
             "model.h",
             sizes=list(self.sizes()),
-            state_bytes=aligned(self.queues[-1] + ALIGNMENT + scratch),
+            state_bytes=self.state_bytes,
             counted="\n * `counts` gets the number for each output." * self.several,
             **self.names(),
             **self.prototypes(),
@@ -235,7 +243,7 @@ class _Export:
             f"  memcpy(state->bytes + {at}, {x.name}, {x.nbytes});"
             for x, at in zip(self.fixed, self.offsets, strict=False)
         ]
-        return _filled(
+        return filled(
             "model.c",
             stream=code,
             fixed_at=", ".join(map(str, self.offsets)),
@@ -278,7 +286,7 @@ class _Export:
             )
         results = [*(y.name for y in self.outputs), *["counts"] * self.several]
         first, *others = self.streamed
-        return _filled(
+        return filled(
             "main.c",
             input_count=len(self.inputs),
             output_count=len(self.outputs),
