@@ -39,14 +39,6 @@ def as_flavour(array: Any, flavour: Flavour) -> Any:
     )
 
 
-def as_array(array: Any) -> np.ndarray:
-    """It may share memory with `array`."""
-    if isinstance(array, np.ndarray):
-        return array
-    half = array.is_floating_point() and array.element_size() < 4
-    return np.asarray((array.float() if half else array).numpy(force=True))
-
-
 def move_axis(array: Any, source: int, destination: int) -> Any:
     order = [axis for axis in range(array.ndim) if axis != source]
     order.insert(destination, source)

@@ -20,6 +20,7 @@ from tickwise.runtime.pacing import Paced, Stage
 from tickwise.runtime.routes import filled, fits, matching
 from tickwise.runtime.seat import Seat
 from tickwise.stream import latency
+from tickwise.targets.engine import as_array
 
 _PIECE_UNITS = 4096  # longer calls are computed in pieces
 _PIECE_BYTES = 256 << 10
@@ -156,7 +157,7 @@ class Processor:
             ports.check_count("`out` array", outputs, targets := leaves(out) or [out])
             for port, target, count in zip(outputs, targets, counts, strict=True):
                 ports.check_out(port, target, count)
-        arrays = [ports.as_array(x) for x in chunks]
+        arrays = [as_array(x) for x in chunks]
         with self._undone_on_error(units):
             for done in range(0, units, stage.most):
                 stop = min(units, done + stage.most)

@@ -149,10 +149,7 @@ class Stream:
         return pack(results if self._flavour is None else [*map(ports.as_tensor, results)])
 
     def _note(self, chunk: Any, route: Route | None) -> None:
-        self._flavour, self._latest = (
-            None if isinstance(chunk, ndarray) else chunk.device,
-            _NO_ROUTE,
-        )
+        self._flavour, self._latest = ports.flavour_of(chunk), _NO_ROUTE
         if route is not None and self._flavour is None and self._interface.gives_one_array:
             self._latest = (
                 *matching(route.sources),

@@ -42,6 +42,14 @@ class Held:
     variables: dict[Tensor, np.ndarray]  # each carry, and each history's past, oldest frame first
 
 
+def as_array(array: Any) -> np.ndarray:
+    """From a NumPy array or a torch tensor, with which it may share memory."""
+    if isinstance(array, np.ndarray):
+        return array
+    half = array.is_floating_point() and array.element_size() < 4
+    return np.asarray((array.float() if half else array).numpy(force=True))
+
+
 def ticks_to_end(machine: Machine, total: int) -> int:
     """How many ticks the flush of a stream runs, once T = `total` is pushed."""
     counts = machine.emitted(total), machine.tail(total)

@@ -29,6 +29,7 @@ from tickwise.targets.engine import (
     KernelInfo,
     Shortcut,
     Use,
+    as_array,
     room_for,
     ticks_to_end,
 )
@@ -130,10 +131,7 @@ class NativeEngine:
         return NativeStates(self._new_build(self._batch, profile=True))
 
     def convert(self, array: Any, dtype: np.dtype[Any]) -> np.ndarray:
-        if not isinstance(array, np.ndarray):
-            half = array.is_floating_point() and array.element_size() < 4
-            array = (array.float() if half else array).numpy(force=True)
-        return np.asarray(array, dtype)
+        return np.asarray(as_array(array), dtype)
 
     def join(self, arrays: Sequence[np.ndarray], axis: int = 0) -> np.ndarray:
         return np.concatenate(arrays, axis)

@@ -10,6 +10,7 @@ from typing import Any
 from tickwise.errors import Error, Unsupported
 from tickwise.targets.cpu import compiler
 from tickwise.targets.cpu.export import MARK, Export, filled
+from tickwise.targets.engine import room_for
 
 _FLAGS = (
     *("-target", "wasm32-wasi", "-msimd128", "-mbulk-memory", "-mexec-model=reactor"),
@@ -53,7 +54,7 @@ def files(export: Export, sample_rate: float | None) -> dict[str, str | bytes]:
 def _about(export: Export, sample_rate: float | None) -> dict[str, Any]:
     machine, pace = export.machine, export.pace
     widest = max(x.nbytes for x in (*machine.inputs, *machine.outputs))
-    ticks = max(1, _PIECE_BYTES // widest)
+    piece = max(1, _PIECE_BYTES // widest) * machine.timing.tick
 
     def described(x: Any, **more: Any) -> dict[str, Any]:
         dtype, valid = x.port.dtype, x.port.index_range
@@ -67,21 +68,20 @@ def _about(export: Export, sample_rate: float | None) -> dict[str, Any]:
             **more,
         }
 
-    outputs = zip(export.outputs, machine.outputs, machine.output_delays, strict=True)
-    rooms = zip(outputs, machine.longest_tails, pace.per_step, strict=True)
+    rooms = map(max, machine.longest_tails, room_for(machine, 1, piece))
     return {
         "sampleRate": sample_rate,
         "latency": pace.latencies[0],
         "step": pace.step,
         "longest": min(machine.longest, 2**53 - 1),
-        "piece": ticks * machine.timing.tick,
+        "piece": piece,
         "stateBytes": export.state_bytes,
         "drawsNoise": export.model.draws_noise,
         "inputs": [described(x, rate=x.rate) for x in export.streamed],
         "fixed": [described(x) for x in export.controls],
         "outputs": [
-            described(x, perStep=per_step, room=max(tail, ticks * y.rows + max(0, -delay)))
-            for (x, y, delay), tail, per_step in rooms
+            described(x, perStep=per_step, room=room)
+            for x, per_step, room in zip(export.outputs, pace.per_step, rooms, strict=True)
         ],
     }
 
